@@ -1,0 +1,138 @@
+"""Datasets as a stream of (x, y) tensors."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from minidl import randomness
+from minidl.data.dataset import ArrayDataset, Data, Dataset, as_dataset
+from minidl.data.pixels import Array
+
+if TYPE_CHECKING:
+    from minidl.tensor import Tensor
+
+
+class Batches:
+    """A dataset, or an `(x, y)` pair, in batches. Each loop over it is one pass.
+
+    `augment` follows `shuffle` unless given. Each pass has its own order and augmentation, which
+    derive from `seed`, or without one from `minidl.seed`. The last batch may be smaller.
+    """
+
+    def __init__(
+        self,
+        dataset: Data,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        augment: bool | None = None,
+        device: str | None = None,
+    ) -> None:
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise ValueError(f"batch_size must be a whole number, at least 1, not {batch_size!r}")
+        self.dataset = as_dataset(dataset)
+        self.batch_size, self.shuffle, self.device = int(batch_size), shuffle, device
+        self.augment = self.dataset.augmented and (shuffle if augment is None else augment)
+        self.keys = None if seed is None else np.random.default_rng(seed)
+
+    def __len__(self) -> int:
+        return -(-len(self.dataset) // self.batch_size)
+
+    def __iter__(self) -> Iterator[tuple["Tensor", "Tensor"]]:
+        key = 0
+        if self.shuffle or self.augment:
+            key = int(self.keys.integers(2**63)) if self.keys else randomness.new_key()
+        return self._pass(key)
+
+    def _pass(self, key: int) -> Iterator[tuple["Tensor", "Tensor"]]:
+        from minidl.tensor import adopt
+
+        dataset, size, count = self.dataset, self.batch_size, len(self.dataset)
+        order = np.random.default_rng(key).permutation(count) if self.shuffle else np.arange(count)
+        groups = [order[start : start + size] for start in range(0, count, size)]
+        if not isinstance(dataset, ArrayDataset):
+            inputs = _read_ahead(dataset, groups, key if self.augment else None)
+        elif self.shuffle:
+            inputs = (_gather(dataset, group) for group in groups)
+        else:
+            inputs = (dataset.x[start : start + size] for start in range(0, count, size))
+        for group in groups:
+            x, y = adopt(next(inputs)), adopt(dataset.labels[group])
+            yield (x, y) if self.device is None else (x.to(self.device), y.to(self.device))
+            del x, y  # so that the buffer can hold a later batch
+
+
+batches = Batches
+
+
+def _empty(dataset: Dataset, count: int) -> Array:
+    from minidl_kernels import buffers
+
+    return buffers.empty((count, *dataset.shape), np.float32)
+
+
+def _gather(dataset: ArrayDataset, indices: Array) -> Array:
+    # The indices are in range; the default mode, which checks, would copy the batch twice.
+    return dataset.x.take(indices, axis=0, out=_empty(dataset, len(indices)), mode="clip")
+
+
+def _read_ahead(dataset: Dataset, groups: list[Array], key: int | None) -> Iterator[Array]:
+    """Each batch is read while the caller trains on the one before."""
+    job = _Job(dataset, groups[0], key)
+    try:
+        for following in groups[1:]:
+            ready = [job.result()]
+            job = _Job(dataset, following, key)
+            yield ready.pop()
+        yield job.result()
+    finally:
+        job.cancel()
+
+
+class _Job:
+    """One batch, read on threads that end with it, so no pool outlives a loop or meets a fork."""
+
+    def __init__(self, dataset: Dataset, indices: Array, key: int | None) -> None:
+        self.dataset, self.indices, self.key = dataset, indices, key
+        self.out = _empty(dataset, len(indices))
+        self.waiting = deque(range(len(indices)))
+        self.errors: dict[int, BaseException] = {}
+        self.process = os.getpid()
+        count = min(len(indices), os.cpu_count() or 1)
+        self.threads = [threading.Thread(target=self._work, name="minidl") for _ in range(count)]
+        for thread in self.threads:
+            thread.start()
+
+    def _work(self) -> None:
+        while not self.errors:
+            try:
+                slot = self.waiting.popleft()
+            except IndexError:
+                return
+            index = int(self.indices[slot])
+            # A generator for each sample: which thread comes first then makes no difference.
+            rng = None if self.key is None else np.random.default_rng([self.key, index + 1])
+            try:
+                self.dataset.read(index, self.out[slot, ...], rng)
+            except BaseException as error:
+                self.errors[slot] = error
+
+    def result(self) -> Array:
+        if self.process != os.getpid():  # a fork left the threads behind
+            return _Job(self.dataset, self.indices, self.key).result()
+        for thread in self.threads:
+            thread.join()
+        if self.errors:
+            raise self.errors[min(self.errors)]
+        return self.out
+
+    def cancel(self) -> None:
+        self.waiting.clear()
+        for thread in self.threads:
+            if thread is not threading.current_thread():  # garbage is collected on any thread
+                thread.join()

@@ -1,0 +1,256 @@
+"""Labelled samples, and the ways to cut and join them."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from minidl.data.pixels import Array
+from minidl.data.preprocessing import Preprocessing
+
+
+class Dataset:
+    """Float32 samples of one `shape`, each with a label. A subclass supplies `read`."""
+
+    shape: tuple[int, ...]
+    preprocessing: Preprocessing | None = None
+    augmented = False  # whether training sees random variations of the samples
+
+    def __init__(
+        self, shape: Sequence[int], labels: ArrayLike, classes: Sequence[str] | None = None
+    ) -> None:
+        self.shape = tuple(shape)
+        self.labels, self.classes = _encode(labels)
+        if classes is not None:
+            self.labels, self.classes = self._numbered_as(classes)
+
+    def read(self, index: int, out: Array, rng: np.random.Generator | None = None) -> None:
+        """Write one sample into `out`, augmented if given `rng`. Called from several threads."""
+        raise NotImplementedError(f"{type(self).__name__} must define read(index, out, rng)")
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Array, Any]:
+        if not isinstance(index, int | np.integer):
+            raise TypeError("a dataset is indexed by one number; for several, use subset(indices)")
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"there is no sample {index} in a dataset of {len(self)}")
+        sample = np.empty(self.shape, np.float32)
+        self.read(index % len(self), sample)
+        label = self.labels[index]
+        return sample, label if label.ndim else label.item()
+
+    def __repr__(self) -> str:
+        classes = f", {len(self.classes)} classes" if self.classes else ""
+        return f"<{type(self).__name__}: {len(self)} samples of shape {self.shape}{classes}>"
+
+    def arrays(self) -> tuple[Array, Array]:
+        """All samples, never augmented, and all labels, as new arrays."""
+        x = np.empty((len(self), *self.shape), np.float32)
+        for index in range(len(self)):
+            self.read(index, x[index, ...])
+        return x, self.labels.copy()
+
+    def subset(self, indices: Iterable[int] | Array | slice) -> "Dataset":
+        """The samples picked by positions, a slice or a boolean mask. The classes stay the same."""
+        if not isinstance(indices, slice | np.ndarray):
+            indices = np.array(list(indices) or np.empty(0, int))
+        try:
+            positions = np.arange(len(self))[indices]
+        except IndexError as error:
+            raise ValueError(f"bad subset of {len(self)} samples: {error}") from None
+        if positions.ndim != 1:
+            raise ValueError(f"subset takes a flat list of positions, not shape {positions.shape}")
+        return self._take(positions)
+
+    def _take(self, positions: Array) -> "Dataset":
+        return Selection([self], positions, self.labels[positions], self.classes)
+
+    def with_classes(self, names: Sequence[str] | None) -> Self:
+        """The same samples, numbered by their class's position in `names` (a model's classes)."""
+        if names is None or list(names) == self.classes:
+            return self
+        labels, classes = self._numbered_as(names)
+        return self._replace(labels=labels, classes=classes)
+
+    def _numbered_as(self, classes: Sequence[str]) -> tuple[Array, list[str]]:
+        names = [str(name) for name in classes]
+        number = {name: position for position, name in enumerate(names)}
+        if len(number) < len(names):
+            raise ValueError(f"class names must differ from each other: {_some(names)}")
+        if self.classes is None:  # numbers keep their values
+            if self.labels.dtype.kind == "i" and self.labels.size == len(self):
+                for label in self.labels[(self.labels < 0) | (self.labels >= len(names))]:
+                    raise ValueError(f"label {label} is not one of the {len(names)} classes")
+            return self.labels, names
+        used = self.classes if self._one_hot else [self.classes[i] for i in self._numbers_in_use()]
+        if unknown := [name for name in used if name not in number]:
+            raise ValueError(f"unknown class {_some(unknown)}: the classes are {_some(names)}")
+        table = np.array([number.get(name, -1) for name in self.classes], np.int64)
+        if not self._one_hot:
+            return _frozen(table[self.labels.astype(np.int64)]), names
+        rows = np.zeros((len(self), len(names)), self.labels.dtype)
+        rows[:, table] = self.labels
+        return _frozen(rows), names
+
+    def _numbers_in_use(self) -> Array:
+        return np.unique(self.labels).astype(np.int64)
+
+    @property
+    def _one_hot(self) -> bool:
+        return self.labels.ndim == 2 and self.labels.shape[1] > 1
+
+    def _replace(self, **changes: Any) -> Self:
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+
+class ArrayDataset(Dataset):
+    """Samples in one float32 array, which the dataset takes over: `as_dataset` copies for you."""
+
+    def __init__(self, x: Array, y: ArrayLike, classes: Sequence[str] | None = None) -> None:
+        super().__init__(x.shape[1:], y, classes)
+        if x.ndim == 0 or len(x) != len(self.labels):
+            raise ValueError(f"inputs of shape {x.shape} do not go with {len(self.labels)} labels")
+        self.x = _frozen(np.ascontiguousarray(x, np.float32))
+
+    def read(self, index: int, out: Array, rng: np.random.Generator | None = None) -> None:
+        out[...] = self.x[index]
+
+    def arrays(self) -> tuple[Array, Array]:
+        return self.x.copy(), self.labels.copy()
+
+    def _take(self, positions: Array) -> Dataset:
+        return self._replace(x=_frozen(self.x[positions]), labels=_frozen(self.labels[positions]))
+
+
+class Selection(Dataset):
+    """Samples of other datasets, by their position in those datasets laid end to end."""
+
+    def __init__(
+        self, parts: list[Dataset], positions: Array, labels: Array, classes: list[str] | None
+    ) -> None:
+        super().__init__(parts[0].shape, labels, classes)
+        self.parts, self.positions = parts, positions
+        self.starts = np.cumsum([0] + [len(part) for part in parts])
+        self.preprocessing = next((p.preprocessing for p in parts if p.preprocessing), None)
+        self.augmented = any(part.augmented for part in parts)
+
+    def read(self, index: int, out: Array, rng: np.random.Generator | None = None) -> None:
+        position = self.positions[index]
+        which = np.searchsorted(self.starts, position, side="right") - 1
+        part = self.parts[which]
+        part.read(int(position - self.starts[which]), out, rng if part.augmented else None)
+
+
+Data = Dataset | tuple[Any, Any]
+
+
+def as_dataset(
+    data: Data,
+    *,
+    classes: Sequence[str] | None = None,
+    preprocessing: Preprocessing | None = None,
+) -> Dataset:
+    """A dataset as it is, or one made from a copy of an `(x, y)` pair of arrays.
+
+    `y` holds class numbers, class names, one-hot rows or regression targets.
+    """
+    if not isinstance(data, Dataset):
+        if not isinstance(data, tuple | list) or len(data) != 2:
+            raise TypeError(f"expected a dataset or an (x, y) pair, not {type(data).__name__}")
+        data = ArrayDataset(np.array(data[0], np.float32, order="C"), data[1])
+    if preprocessing is not None:
+        data = data._replace(preprocessing=preprocessing)
+    return data.with_classes(classes)
+
+
+def concatenate(*datasets: Data | Sequence[Data]) -> Dataset:
+    """Join datasets, given one by one or in a list. Named classes are matched by name."""
+    given: Any = datasets[0] if len(datasets) == 1 else datasets
+    parts = [as_dataset(part) for part in ([given] if isinstance(given, Dataset) else given)]
+    if not parts:
+        raise ValueError("there are no datasets to concatenate")
+    if len(shapes := {part.shape for part in parts}) > 1:
+        raise ValueError(f"cannot concatenate samples of different shapes: {sorted(shapes)}")
+    if len({part.preprocessing for part in parts} - {None}) > 1:
+        raise ValueError("cannot concatenate datasets that are preprocessed differently")
+    if len({(part.classes is None, part.labels.ndim) for part in parts}) > 1:
+        raise ValueError("cannot concatenate different kinds of label (names, numbers, rows)")
+    classes = parts[0].classes
+    if any(part.classes != classes for part in parts):
+        classes = sorted({name for part in parts for name in part.classes or ()})
+    labels = np.concatenate([part.with_classes(classes).labels for part in parts])
+    joined = Selection(parts, np.arange(len(labels)), labels, classes)
+    blocks = [part.x for part in parts if isinstance(part, ArrayDataset)]
+    if len(blocks) < len(parts):
+        return joined
+    in_memory = ArrayDataset(np.concatenate(blocks), labels, classes)
+    return as_dataset(in_memory, preprocessing=joined.preprocessing)
+
+
+def split(
+    data: Data, fraction: float = 0.2, *, seed: int = 0, stratify: bool = True
+) -> tuple[Dataset, Dataset]:
+    """(training, validation), the second with `fraction` of each class and never augmented."""
+    dataset = as_dataset(data)
+    if not 0 < fraction < 1:
+        raise ValueError(f"the fraction to hold out must be between 0 and 1, not {fraction}")
+    if len(dataset) < 2:
+        raise ValueError(f"a split needs at least 2 samples, and there are {len(dataset)}")
+    groups = _strata(dataset, fraction) if stratify else np.zeros(len(dataset), int)
+    rng = np.random.default_rng(seed)
+    counts = np.bincount(groups)
+    # Round each share down, then hand the samples left over to the largest remainders.
+    quotas, remainders = np.divmod(counts * fraction, 1)
+    spare = round(len(dataset) * fraction) - int(quotas.sum())
+    quotas[np.lexsort((rng.random(len(counts)), -remainders))[:spare]] += 1
+    quotas = np.minimum(np.maximum(quotas, 1), counts - 1)  # on both sides, or else in training
+    order = np.lexsort((rng.random(len(dataset)), groups))
+    rank = np.arange(len(dataset)) - (np.cumsum(counts) - counts)[groups[order]]
+    held_out = np.zeros(len(dataset), bool)
+    held_out[order] = rank < quotas[groups[order]]
+    return dataset.subset(~held_out), dataset.subset(held_out)._replace(augmented=False)
+
+
+def _strata(dataset: Dataset, fraction: float) -> Array:
+    """A group number per sample: its class, or 0 throughout for regression targets."""
+    labels = dataset.labels.reshape(len(dataset), -1)
+    _, groups, counts = np.unique(labels, axis=0, return_inverse=True, return_counts=True)
+    numbers = labels.dtype.kind == "i" and labels.shape[1] == 1
+    one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()
+    few = len(counts) <= max(2, len(dataset) * fraction)
+    if (numbers or one_hot or few) and counts.max() > 1:
+        return groups.ravel()
+    return np.zeros(len(dataset), int)
+
+
+def _encode(y: ArrayLike) -> tuple[Array, list[str] | None]:
+    """Labels as int64 or float32, with the class names if they were text."""
+    labels = np.asarray(y)
+    if labels.dtype == object:  # as pandas gives them
+        if len({isinstance(label, str) for label in labels.flat}) > 1:
+            raise ValueError("the labels mix text with other values; is one missing?")
+        labels = np.array(labels.tolist())
+    if labels.ndim == 0 or labels.dtype.kind not in "biufUST":
+        raise TypeError("labels must be numbers or text, one per sample, with none missing")
+    if labels.dtype.kind in "biuf":
+        return _frozen(labels.astype(np.float32 if labels.dtype.kind == "f" else np.int64)), None
+    if labels.size != len(labels):
+        raise ValueError(f"expected one class name per sample, not shape {labels.shape}")
+    text = labels.astype(str) if labels.dtype.kind == "S" else labels
+    names, numbers = np.unique(text.ravel(), return_inverse=True)
+    return _frozen(numbers.astype(np.int64)), names.tolist()
+
+
+def _frozen(array: Array) -> Array:
+    array.flags.writeable = False  # batches share this memory
+    return array
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")

@@ -1,0 +1,110 @@
+"""A dataset of picture files, in one folder per class."""
+
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from minidl.data import pixels as px
+from minidl.data.dataset import Dataset
+from minidl.data.images import FilePath, decode, image_files
+from minidl.data.pixels import Array, Size
+from minidl.data.preprocessing import Preprocessing
+from minidl.data.transforms import Resize, Step, as_steps
+
+MEMORY = 2**30
+
+
+def image_folder(
+    path: FilePath,
+    size: Size,
+    *,
+    mode: str = "RGB",
+    resample: str = "bilinear",
+    transform: Step | Sequence[Step] | None = None,
+    augment: Step | Sequence[Step] | None = None,
+    memory: int = MEMORY,
+) -> "ImageDataset":
+    """The pictures under `path`, each labelled with the name of the top folder that it is in.
+
+    A picture is resized to `size`, augmented (in training only), then transformed. Up to `memory`
+    bytes of decoded pictures are kept; the others are decoded each time.
+    """
+    preprocessing = Preprocessing(size, mode, resample, transform)
+    root = Path(path).expanduser().absolute()
+    files = image_files(root)
+    if loose := [file for file in files if file.parent == root]:
+        raise ValueError(
+            f"{len(loose)} picture(s), such as {loose[0]}, have no class: "
+            "put each in a subfolder named after its class"
+        )
+    # macOS and Linux spell accented names with different code points.
+    names = [unicodedata.normalize("NFC", file.parts[len(root.parts)]) for file in files]
+    return ImageDataset(files, names, preprocessing, augment=augment, memory=memory)
+
+
+class ImageDataset(Dataset):
+    """Picture files and their labels, decoded when first needed."""
+
+    preprocessing: Preprocessing
+
+    def __init__(
+        self,
+        paths: Sequence[FilePath],
+        labels: ArrayLike,
+        preprocessing: Preprocessing,
+        *,
+        augment: Step | Sequence[Step] | None = None,
+        memory: int = MEMORY,
+    ) -> None:
+        super().__init__(preprocessing.shape, labels)
+        if len(paths) != len(self):
+            raise ValueError(f"{len(paths)} paths do not go with {len(self)} labels")
+        self.paths = [Path(path) for path in paths]
+        self.preprocessing, self.augment = preprocessing, as_steps(augment)
+        self.augmented = bool(self.augment)
+        self.resize = Resize(preprocessing.size, preprocessing.resample)
+        self.cache = Cache(memory)  # shared with every subset
+
+    def read(self, index: int, out: Array, rng: np.random.Generator | None = None) -> None:
+        resize, steps = self.resize, self.augment if rng and self.augmented else ()
+        if steps and isinstance(steps[0], Resize):  # resizing twice would only lose detail
+            resize, steps = steps[0], steps[1:]
+        pixels = self.cache.load(self.paths[index], resize, self.preprocessing.mode)
+        for step in steps:
+            pixels = px.check_pixels(step(pixels, rng))
+        self.preprocessing.finish(pixels, out)
+
+    def _take(self, positions: Array) -> Dataset:
+        labels = self.labels[positions]
+        labels.flags.writeable = False
+        return self._replace(paths=[self.paths[i] for i in positions], labels=labels)
+
+
+class Cache:
+    """Decoded pictures, kept until the budget is spent.
+
+    Nothing is evicted: an epoch visits each picture once, so eviction would drop every one before
+    its next use. There is no lock, which a fork could inherit while held.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self.budget = self.free = budget
+        self.pictures: dict[tuple[Path, Resize], Array] = {}
+
+    def load(self, path: Path, resize: Resize, mode: str) -> Array:
+        pixels = self.pictures.get((path, resize))
+        if pixels is None:
+            pixels = decode(path, px.check_size(resize.size), mode, resize.resample)
+            pixels.flags.writeable = False
+            cost = pixels.nbytes
+            if cost <= self.free:
+                self.free -= cost
+                self.pictures[path, resize] = pixels
+        return pixels
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, (self.budget,)  # a worker process is sent the paths, not the pixels

@@ -1,0 +1,150 @@
+"""Finding and decoding picture files."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from minidl.data import pixels as px
+from minidl.data.pixels import Array, Size
+
+FilePath = str | os.PathLike[str]
+Source = FilePath | Image.Image
+
+# Pillow knows more formats, but some are not pictures (HDF5) or start other programs (EPS).
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "QOI", "PSD")
+UNSIGNED_FORMATS = {".tga": "TGA", ".ico": "ICO", ".pcx": "PCX"}  # no reliable signature
+HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+# A file with such a name is a picture, so failing to read it is an error and no reason to skip it.
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm"),
+    *(".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif", ".jxl", ".svg", ".dcm", ".exr"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", *UNSIGNED_FORMATS),
+}
+SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+ORIENTATION = 0x0112  # the EXIF tag
+
+
+def load_image(
+    path: Source, size: Size | None = None, *, mode: str = "RGB", resample: str = "bilinear"
+) -> Array:
+    """A file or Pillow image as a float32 (height, width, channels) array in 0..1, upright."""
+    px.check_choice("mode", mode, px.CHANNELS)
+    px.check_choice("resample", resample, px.RESAMPLES)
+    return px.to_float(decode(path, None if size is None else px.check_size(size), mode, resample))
+
+
+def image_files(folder: FilePath) -> list[Path]:
+    """Every picture in a folder and the folders within it, sorted. Hidden files are left out."""
+    files = list(_walk(Path(folder).expanduser(), ()))
+    if not files:
+        raise ValueError(f"there are no pictures in {folder}")
+    return files
+
+
+def decode(source: Source, size: tuple[int, int] | None, mode: str, resample: str) -> Array:
+    """The one path from picture to pixels, so that training and prediction see the same ones."""
+    with _opened(source) as image:
+        image.load()
+        if image.getexif().get(ORIENTATION, 1) != 1:
+            image = ImageOps.exif_transpose(image)
+        if image.mode.startswith(("I", "F")):
+            return _deep_grey(image, size, mode, resample)
+        image = _convert(image, mode)
+        if size and resample in px.FILTERS and image.size != size[::-1]:
+            # A picture over six times too large is first shrunk by averaging blocks: far quicker.
+            image = image.resize(size[::-1], px.FILTERS[resample], reducing_gap=3)
+        pixels = px.from_pillow(image)
+        return px.resize(pixels, size, resample) if size else pixels
+
+
+def _convert(image: Image.Image, mode: str) -> Image.Image:
+    """Change the mode. Where alpha has to go, lay the picture on white, as a viewer shows it."""
+    if image.has_transparency_data and mode != "RGBA":
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        if image.getchannel("A").getextrema()[0] != 255:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if image.mode == "LAB":
+        image = image.convert("RGB")
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _deep_grey(image: Image.Image, size: tuple[int, int] | None, mode: str, resample: str) -> Array:
+    """16-bit or floating-point grey, which Pillow's `convert` would clip at 255."""
+    white = 1 if image.mode == "F" else 65535
+    grey = px.from_pillow(image).astype(np.float32)
+    if not (grey.min() >= 0 and grey.max() <= white):
+        raise ValueError(f"its values run from {grey.min()} to {grey.max()}, outside 0..{white}")
+    grey = px.resize(grey / white, size or (image.height, image.width), resample)
+    return np.dstack([grey, grey, grey, np.ones_like(grey)][: px.CHANNELS[mode]])
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Image.Image]:
+    """The image; whatever goes wrong while it is in use becomes one error that names the file."""
+    if isinstance(source, Image.Image):
+        with _blame(getattr(source, "filename", "") or "the image"):
+            yield source
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        with path.open("rb") as file, _blame(source):
+            yield _identify(file, path.suffix.lower())
+    else:
+        raise TypeError(f"expected a path or a Pillow image, not {type(source).__name__}")
+
+
+@contextmanager
+def _blame(name: object) -> Iterator[None]:
+    try:
+        yield
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"cannot read {name}: damaged, or not a known picture format") from None
+    except Exception as error:  # Pillow's decoders raise many types for a damaged file
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise ValueError(f"cannot read {name}: {cause}") from error
+
+
+def _identify(file: BinaryIO, suffix: str) -> Image.Image:
+    formats = [UNSIGNED_FORMATS[suffix], *FORMATS] if suffix in UNSIGNED_FORMATS else [*FORMATS]
+    header = file.read(32)
+    if header[4:8] == b"ftyp" and header[8:12] in HEIC_BRANDS and b"avif" not in header:
+        try:
+            import pillow_heif
+        except ImportError:
+            raise ValueError("HEIC needs the heic extra: pip install 'minidl[heic]'") from None
+        pillow_heif.register_heif_opener()
+        formats = ["HEIF"]
+    return Image.open(file, formats=formats)
+
+
+def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in ancestors:  # a link back up the tree
+        return
+    for path in sorted(folder.iterdir(), key=lambda path: path.name):
+        if path.name.startswith(".") or path.name in SYSTEM_FOLDERS:
+            continue
+        if path.is_dir():
+            yield from _walk(path, (*ancestors, real))
+        elif _is_picture(path):
+            yield path
+
+
+def _is_picture(path: Path) -> bool:
+    if path.suffix.lower() in SUFFIXES:
+        return path.is_file() or not path.exists()  # a broken link is a missing picture
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:  # any other name: go by the first bytes
+        try:
+            _identify(file, "")
+        except Image.UnidentifiedImageError:
+            return False
+        except Exception:  # it starts as a picture does, so decoding will report the trouble
+            file.seek(0)
+            return not file.read(32).isascii()  # unless it is text, such as "BMW photos"
+    return True

@@ -1,0 +1,80 @@
+"""Pixel arrays: (height, width, channels), either uint8 in 0..255 or float32 in 0..1.
+
+Pictures stay uint8 for as long as they can, which takes a quarter of the memory and time.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+Array = NDArray[Any]
+Size = int | tuple[int, int]
+Box = tuple[int, int, int, int]  # top, left, height, width
+
+CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
+FILTERS = {"nearest": Image.Resampling.NEAREST, "bilinear": Image.Resampling.BILINEAR}
+RESAMPLES = (*FILTERS, "bilinear_no_antialias")
+MAX_SIDE = 4096  # of a network's input; it bounds what a model file can make us allocate
+
+
+def check_size(size: Any) -> tuple[int, int]:
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(
+        isinstance(side, int | np.integer) and not isinstance(side, bool) and 0 < side <= MAX_SIDE
+        for side in sides
+    ):
+        raise ValueError(f"a size is (height, width), each from 1 to {MAX_SIDE}, not {size!r:.60}")
+    return int(sides[0]), int(sides[1])
+
+
+def check_choice(name: str, value: Any, choices: Any) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
+
+
+def check_pixels(image: Any) -> Array:
+    pixels = np.asarray(image)
+    if pixels.ndim != 3 or pixels.size == 0:
+        raise ValueError(f"an image has shape (height, width, channels), not {pixels.shape}")
+    if pixels.dtype != np.uint8 and pixels.dtype.kind != "f":
+        raise TypeError(f"an image holds uint8 or floats, not {pixels.dtype}")
+    return pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32, copy=False)
+
+
+def to_float(pixels: Array, out: Array | None = None) -> Array:
+    white = 255 if pixels.dtype == np.uint8 else 1
+    result: Array = np.divide(pixels, white, out=out, dtype=np.float32)
+    return result
+
+
+def from_pillow(image: Image.Image) -> Array:
+    return np.atleast_3d(np.asarray(image))
+
+
+def resize(pixels: Array, size: tuple[int, int], resample: str) -> Array:
+    if pixels.shape[:2] == size:
+        return pixels
+    if resample not in FILTERS:
+        return _interpolate(_interpolate(to_float(pixels), 0, size[0]), 1, size[1])
+    if pixels.dtype == np.uint8 and pixels.shape[2] in (3, 4):
+        return from_pillow(Image.fromarray(pixels).resize(size[::-1], FILTERS[resample]))
+    planes = (Image.fromarray(pixels[..., channel]) for channel in range(pixels.shape[2]))
+    return np.dstack([np.asarray(plane.resize(size[::-1], FILTERS[resample])) for plane in planes])
+
+
+def _interpolate(pixels: Array, axis: int, length: int) -> Array:
+    """Blend the two pixels nearest to each new pixel's centre, however far the image shrinks."""
+    old = pixels.shape[axis]
+    centres = np.clip((np.arange(length) + 0.5) * old / length - 0.5, 0, old - 1)
+    before = centres.astype(int)
+    weight = (centres - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+    low, high = pixels.take(before, axis), pixels.take(np.minimum(before + 1, old - 1), axis)
+    blended: Array = low + (high - low) * weight
+    return blended
+
+
+def crop(pixels: Array, box: Box) -> Array:
+    top, left, height, width = box
+    return pixels[top : top + height, left : left + width]
