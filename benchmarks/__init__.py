@@ -1,0 +1,1 @@
+"""minidl beside PyTorch and Keras: `python -m benchmarks`. docs/speed.md has the method."""

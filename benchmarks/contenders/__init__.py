@@ -1,0 +1,42 @@
+"""The contenders, and the environment that each one's process gets.
+
+A framework's module has `configure`, `version`, and one function per kind of task, which takes
+(task, settings) and returns a Job, or raises NotImplementedError if the framework cannot do it.
+"""
+
+from dataclasses import dataclass, field
+
+# Keep freed memory in the process, so that no step pays for page faults again.
+KEEP_HEAP = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "64000000000",
+    "MALLOC_TOP_PAD_": "268435456",
+}
+
+AVX2_ONLY = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
+
+
+@dataclass(frozen=True)
+class Contender:
+    framework: str
+    environment: dict[str, str] = field(default_factory=dict)
+    tuned: bool = False
+    frozen: bool = False  # inference only, from a graph whose weights are constants
+
+
+CONTENDERS = {
+    "minidl": Contender("minidl"),
+    "torch": Contender("torch"),
+    "torch-tuned": Contender("torch", KEEP_HEAP, tuned=True),
+    "torch-frozen": Contender("torch", KEEP_HEAP, tuned=True, frozen=True),
+    "keras": Contender("keras"),
+    "keras-tuned": Contender("keras", KEEP_HEAP | {"TF_ENABLE_ONEDNN_OPTS": "1"}, tuned=True),
+}

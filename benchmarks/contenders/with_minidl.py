@@ -1,0 +1,221 @@
+"""Every task in minidl, through its public API and with no settings but the thread count."""
+
+from collections.abc import Callable
+from importlib import metadata
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+import minidl as md
+from benchmarks import breadth
+from benchmarks.networks import Array, Conv, Dense, Dropout, Layer, Network, Pool, Residual
+from benchmarks.tasks import Job, Settings, Task
+from minidl import nn, optim
+
+version = metadata.version("minidl")
+
+LOSSES: dict[str, Callable[..., md.Tensor]] = {
+    "cross_entropy": md.cross_entropy,
+    "binary_cross_entropy": md.binary_cross_entropy,
+    "squared_error": lambda z, y: ((z - y) ** 2).sum() / 2,
+}
+FUNCTIONS = SimpleNamespace(
+    **{name: getattr(md.Tensor, name) for name in ("exp", "log", "sqrt", "sum", "mean", "max")},
+    **{name: getattr(md, name) for name in ("relu", "tanh", "sigmoid", "softmax")},
+)
+PLAIN_LAYERS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+    "batch_norm": nn.BatchNorm,
+    "flatten": nn.Flatten,
+    "global_pool": nn.GlobalAvgPool2D,
+}
+
+
+def configure(settings: Settings) -> None:
+    md.set_threads(settings.threads)
+
+
+def device_seconds(work: Callable[[], object]) -> float:
+    from cupy import cuda
+
+    start, end = cuda.Event(), cuda.Event()
+    cuda.Device().synchronize()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(cuda.get_elapsed_time(start, end)) / 1e3
+
+
+def module(layer: Layer) -> nn.Module:
+    match layer:
+        case Conv(filters, size, stride, padding, dilation, groups, bias):
+            options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+            return nn.Conv2D(filters, size, bias=bias, **options)
+        case Pool("max", size, stride, padding):
+            return nn.MaxPool2D(size, stride=stride, padding=padding)
+        case Pool(_, size, stride):
+            return nn.AvgPool2D(size, stride=stride)
+        case Dense(units):
+            return nn.Dense(units)
+        case Dropout(rate):
+            return nn.Dropout(rate)
+        case Residual(main, shortcut):
+            side = nn.Sequential(*map(module, shortcut)) if shortcut else None
+            return nn.Residual(nn.Sequential(*map(module, main)), side, activation="relu")
+    return PLAIN_LAYERS[layer]()
+
+
+class ByHand(nn.Module):
+    """A network as a hand-written `forward` has it: layers for weights, functions for the rest."""
+
+    def __init__(self, network: Network) -> None:
+        self.plan = network.layers
+        self.weighted = [module(x) for x in self.plan if isinstance(x, Conv | Dense)]
+
+    def forward(self, x: md.Tensor) -> md.Tensor:
+        weighted = iter(self.weighted)
+        for layer in self.plan:
+            match layer:
+                case Conv() | Dense():
+                    x = next(weighted)(x)
+                case Pool("max", size, stride):
+                    x = md.max_pool2d(x, size, stride=stride)
+                case Dropout(rate):
+                    x = md.dropout(x, rate, training=True)
+                case str():
+                    x = getattr(md, layer)(x)
+        return x
+
+
+def build(task: Task, settings: Settings, model: nn.Module | None = None) -> nn.Module:
+    model = model or nn.Sequential(*map(module, task.network.layers))
+    model.build(task.network.input_shape).to(settings.device)
+    assign(model, task.weights)
+    return model
+
+
+def assign(model: nn.Module, weights: list[Array]) -> None:
+    for parameter, values in zip(model.parameters(), weights):
+        parameter.assign(values)
+
+
+def optimizer_for(model: nn.Module, network: Network) -> Any:
+    if network.optimizer == "momentum":
+        return optim.SGD(model.parameters(), network.lr, momentum=0.9)
+    rules = {"sgd": optim.SGD, "adam": optim.Adam, "rmsprop": optim.RMSprop, "rprop": optim.Rprop}
+    return rules[network.optimizer](model.parameters(), network.lr)
+
+
+def trainer(model: nn.Module, network: Network) -> Callable[..., md.Tensor]:
+    """A function that takes one training step on (x, y), and returns the loss."""
+    optimizer, loss_of = optimizer_for(model, network), LOSSES[network.loss]
+
+    def step(x: Any, y: Any) -> md.Tensor:
+        optimizer.zero_grad()
+        loss = loss_of(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def reader(settings: Settings) -> Callable[[md.Tensor], Any]:
+    """A function that makes a tensor compute its value, which minidl may put off until read."""
+    return np.asarray if settings.device == "cpu" else lambda tensor: tensor.detach()
+
+
+def train(task: Task, settings: Settings) -> Job:
+    model, weights, read = build(task, settings), task.weights, reader(settings)
+    step = trainer(model, task.network)
+    batches = [[md.Tensor(a, device=settings.device) for a in pair] for pair in task.batches]
+    parameters = list(model.parameters())
+    return Job(
+        lambda i: step(*batches[i % len(batches)]),
+        lambda loss: [loss.item(), *(parameter.numpy() for parameter in parameters)],
+        lambda: assign(model, weights),
+        lambda: [read(parameter) for parameter in parameters],
+    )
+
+
+def infer(task: Task, settings: Settings) -> Job:
+    model, read = build(task, settings).eval(), reader(settings)
+    batches = [md.Tensor(x, device=settings.device) for x, _ in task.batches]
+
+    def step(i: int) -> md.Tensor:
+        with md.no_grad():
+            scores = model(batches[i % len(batches)])
+        read(scores)
+        return scores
+
+    return Job(step, lambda scores: [scores.numpy()])
+
+
+def differentiate(function: Callable[..., Any], arrays: Any, parameters: list[md.Tensor]) -> Job:
+    """Time `function` on all arrays but the last, and its gradients given the last."""
+    inputs = [md.Tensor(array, requires_grad=True) for array in arrays[:-1]]
+    grad, leaves = md.Tensor(arrays[-1]), inputs + parameters
+
+    def step(_: int) -> list[Array]:
+        for leaf in leaves:
+            leaf.grad = None
+        y = function(*inputs)
+        value = y.numpy()
+        y.backward(grad)
+        return [value, *(np.asarray(leaf.grad) for leaf in leaves)]
+
+    return Job(step, list)
+
+
+def layer(task: Task, settings: Settings) -> Job:
+    model = build(task, settings)
+    return differentiate(model, task.batches[0], list(model.parameters()))
+
+
+def expression(task: Task, settings: Settings) -> Job:
+    function = breadth.EXPRESSIONS.get(task.expression, breadth.chain)
+    return differentiate(lambda a, b: function(FUNCTIONS, a, b), task.batches[0], [])
+
+
+def fitting(task: Task, settings: Settings, dataset: Callable[[], Any]) -> Job:
+    model = build(task, settings)
+    options = {"optimizer": optimizer_for(model, task.network), "loss": LOSSES[task.network.loss]}
+    return Job(
+        lambda _: md.fit(model, dataset(), epochs=1, batch_size=task.batch_size, **options),
+        lambda _: [],
+        lambda: assign(model, task.weights),
+    )
+
+
+def fit_arrays(task: Task, settings: Settings) -> Job:
+    return fitting(task, settings, lambda: task.batches[0])
+
+
+def image_folder(task: Task) -> Any:
+    return md.data.image_folder(task.folder, task.network.input_shape[:2])
+
+
+def fit_folder(task: Task, settings: Settings) -> Job:
+    return fitting(task, settings, lambda: image_folder(task))
+
+
+def loop_by_hand(task: Task, settings: Settings) -> Job:
+    model = build(task, settings, ByHand(task.network))
+    step = trainer(model, task.network)
+
+    def epoch(_: int) -> None:
+        for x, y in md.data.batches(task.batches[0], task.batch_size, shuffle=True):
+            step(x, y)
+
+    return Job(epoch, lambda _: [], lambda: assign(model, task.weights))
+
+
+def load_folder(task: Task, settings: Settings) -> Job:
+    def count(_: int) -> int:
+        return sum(x.shape[0] for x, _ in md.data.batches(image_folder(task), task.batch_size))
+
+    return Job(count, lambda images: [images])

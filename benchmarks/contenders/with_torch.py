@@ -1,0 +1,273 @@
+"""Every task in PyTorch."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset, random_split
+
+from benchmarks import breadth
+from benchmarks.networks import Array, Conv, Dense, Dropout, Layers, Pool, Residual, output_shape
+from benchmarks.tasks import Job, Settings, Task
+
+version = torch.__version__
+
+LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cross_entropy": F.cross_entropy,
+    "binary_cross_entropy": lambda z, y: F.binary_cross_entropy_with_logits(z[:, 0], y.float()),
+    "squared_error": lambda z, y: F.mse_loss(z, y, reduction="sum") / 2,
+}
+FUNCTIONS = SimpleNamespace(
+    **{name: getattr(torch, name) for name in ("exp", "log", "sqrt", "relu", "tanh", "sigmoid")},
+    softmax=lambda x: torch.softmax(x, -1),
+    sum=torch.sum,
+    mean=torch.mean,
+    max=lambda x, axis: torch.max(x, axis).values,
+)
+
+
+def configure(settings: Settings) -> None:
+    torch.set_flush_denormal(True)  # first, so that the worker threads inherit it
+    torch.set_num_threads(settings.threads)
+    torch.backends.cudnn.allow_tf32 = False  # plain float32, as in minidl
+    torch.backends.cudnn.benchmark = settings.tuned
+
+
+def device_seconds(work: Callable[[], object]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
+
+
+class Block(nn.Module):
+    def __init__(self, main: nn.Module, shortcut: nn.Module, inplace: bool) -> None:
+        super().__init__()
+        self.main, self.shortcut, self.inplace = main, shortcut, inplace
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.inplace:
+            return self.main(x).add_(self.shortcut(x)).relu_()
+        return torch.relu(self.main(x) + self.shortcut(x))
+
+
+class Flatten(nn.Module):
+    """In minidl's order, which for a channels-last tensor moves nothing."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+def sequential(layers: Layers, shape: tuple[int, ...], tuned: bool) -> nn.Sequential:
+    modules: list[nn.Module] = []
+    for layer in layers:
+        match layer:
+            case Conv(filters, size, stride, padding, dilation, groups, bias):
+                options = stride, padding, dilation, groups, bias
+                modules.append(nn.Conv2d(shape[-1], filters, size, *options))
+            case Pool(kind, size, stride, padding):
+                pool = nn.MaxPool2d if kind == "max" else nn.AvgPool2d
+                modules.append(pool(size, stride, padding))
+            case Dense(units):
+                modules.append(nn.Linear(shape[-1], units))
+            case Dropout(rate):
+                modules.append(nn.Dropout(rate))
+            case Residual(main, shortcut):
+                branches = sequential(main, shape, tuned), sequential(shortcut, shape, tuned)
+                modules.append(Block(*branches, inplace=tuned))
+            case "batch_norm":
+                modules.append(nn.BatchNorm2d(shape[-1]))
+            case "relu":
+                modules.append(nn.ReLU(inplace=tuned))
+            case "global_pool":
+                modules += [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+            case str():
+                modules.append(
+                    {"tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "flatten": Flatten}[layer]()
+                )
+        shape = output_shape((layer,), shape)
+    return nn.Sequential(*modules)
+
+
+def as_ours(weight: Tensor) -> Tensor:
+    """A view of a weight in minidl's layout."""
+    return weight.detach().permute({1: (0,), 2: (1, 0), 4: (2, 3, 1, 0)}[weight.ndim])
+
+
+def nhwc(x: Tensor) -> Array:
+    return (x.permute(0, 2, 3, 1) if x.ndim == 4 else x).numpy(force=True)
+
+
+def tensor(array: Any, settings: Settings) -> Tensor:
+    x = torch.as_tensor(array, device=settings.device)
+    if x.ndim < 4:
+        return x
+    layout = torch.channels_last if settings.tuned else torch.contiguous_format
+    return x.permute(0, 3, 1, 2).contiguous(memory_format=layout)
+
+
+def build(task: Task, settings: Settings) -> nn.Sequential:
+    model = sequential(task.network.layers, task.network.input_shape, settings.tuned)
+    model.to(settings.device)
+    if settings.tuned:
+        model.to(memory_format=torch.channels_last)
+    assign(model, task.weights)
+    return model
+
+
+def assign(model: nn.Module, weights: list[Array]) -> None:
+    for parameter, values in zip(model.parameters(), weights):
+        as_ours(parameter).copy_(torch.from_numpy(values))
+
+
+def trainer(model: nn.Module, task: Task, settings: Settings) -> Callable[..., Tensor]:
+    """A function that takes one training step on (x, y), and returns the loss."""
+    parameters, lr, fused = list(model.parameters()), task.network.lr, settings.tuned or None
+    loss_of = LOSSES[task.network.loss]
+    optimizer = {
+        "sgd": lambda: torch.optim.SGD(parameters, lr, fused=fused),
+        "momentum": lambda: torch.optim.SGD(parameters, lr, momentum=0.9, fused=fused),
+        "adam": lambda: torch.optim.Adam(parameters, lr, fused=fused),
+        "rmsprop": lambda: torch.optim.RMSprop(parameters, lr, alpha=0.9, eps=1e-7),
+        "rprop": lambda: torch.optim.Rprop(parameters, lr, step_sizes=(1e-10, 0.1)),
+    }[task.network.optimizer]()
+
+    def step(x: Tensor, y: Tensor) -> Tensor:
+        optimizer.zero_grad()
+        loss = loss_of(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def train(task: Task, settings: Settings) -> Job:
+    model, weights = build(task, settings), task.weights
+    step = trainer(model, task, settings)
+    batches = [(tensor(x, settings), tensor(y, settings)) for x, y in task.batches]
+    return Job(
+        lambda i: step(*batches[i % len(batches)]),
+        lambda loss: [loss.item(), *(as_ours(p).numpy(force=True) for p in model.parameters())],
+        lambda: assign(model, weights),
+    )
+
+
+def fold_batch_norm(model: nn.Module) -> None:
+    for chain in [m for m in model.modules() if isinstance(m, nn.Sequential)]:
+        for i in reversed(range(1, len(chain))):
+            if isinstance(chain[i], nn.BatchNorm2d) and isinstance(chain[i - 1], nn.Conv2d):
+                chain[i - 1] = nn.utils.fuse_conv_bn_eval(chain[i - 1], chain[i])
+                del chain[i]
+
+
+def infer(task: Task, settings: Settings) -> Job:
+    model: Any = build(task, settings).eval()
+    batches = [tensor(x, settings) for x, _ in task.batches]
+    if settings.tuned:
+        fold_batch_norm(model)
+    if settings.frozen:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            model = torch.jit.optimize_for_inference(torch.jit.script(model))
+            for _ in range(2):  # TorchScript profiles its first calls, then optimises
+                model(batches[0])
+
+    def step(i: int) -> Tensor:
+        with torch.inference_mode() if settings.tuned else torch.no_grad():
+            return model(batches[i % len(batches)])
+
+    return Job(step, lambda scores: [nhwc(scores)])
+
+
+def layer(task: Task, settings: Settings) -> Job:
+    model = build(task, settings)
+    x, grad = (tensor(array, settings) for array in task.batches[0])
+    leaves = [x.requires_grad_(), *model.parameters()]
+
+    def step(_: int) -> list[Tensor]:
+        y = model(x)
+        return [y, *torch.autograd.grad(y, leaves, grad)]
+
+    return Job(step, lambda out: [*map(nhwc, out[:2]), *(as_ours(g).numpy() for g in out[2:])])
+
+
+def expression(task: Task, settings: Settings) -> Job:
+    function = breadth.EXPRESSIONS.get(task.expression, breadth.chain)
+    a, b, grad = (tensor(array, settings) for array in task.batches[0])
+    a.requires_grad_(), b.requires_grad_()
+
+    def step(_: int) -> list[Tensor]:
+        y = function(FUNCTIONS, a, b)
+        a.grad = b.grad = None
+        y.backward(grad)
+        return [y, a.grad, b.grad]
+
+    return Job(step, lambda out: [nhwc(x) for x in out])
+
+
+def epoch(step: Callable[..., Tensor], batches: Iterable[Any], settings: Settings) -> None:
+    for x, y in batches:
+        step(tensor(x, settings), y)
+
+
+def fit_arrays(task: Task, settings: Settings) -> Job:
+    model = build(task, settings)
+    step = trainer(model, task, settings)
+    x, y = map(torch.from_numpy, task.batches[0])
+
+    def shuffled() -> Iterator[tuple[Tensor, Tensor]]:
+        return ((x[rows], y[rows]) for rows in torch.randperm(len(x)).split(task.batch_size))
+
+    return Job(
+        lambda _: epoch(step, shuffled(), settings),
+        lambda _: [],
+        lambda: assign(model, task.weights),
+    )
+
+
+class ImageFolder(Dataset[tuple[Tensor, int]]):
+    """What torchvision's ImageFolder does with Resize and ToTensor."""
+
+    def __init__(self, folder: str, size: tuple[int, ...], tuned: bool) -> None:
+        self.paths, self.size, self.tuned = sorted(Path(folder).glob("*/*")), size, tuned
+        self.classes = sorted({path.parent for path in self.paths})
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        with Image.open(self.paths[index]) as image:
+            if self.tuned:
+                image.draft("RGB", self.size)  # lets JPEG decode at a smaller scale
+            pixels = np.array(image.convert("RGB").resize(self.size, Image.Resampling.BILINEAR))
+        return torch.from_numpy(pixels) / 255, self.classes.index(self.paths[index].parent)
+
+
+def fit_folder(task: Task, settings: Settings) -> Job:
+    model = build(task, settings)
+    step = trainer(model, task, settings)
+    options = {"batch_size": task.batch_size, "num_workers": settings.threads * settings.tuned}
+
+    def run(_: int) -> None:
+        images = ImageFolder(task.folder, task.network.input_shape[:2], settings.tuned)
+        training, held_out = random_split(images, [1 - task.held_out, task.held_out])
+        for _ in range(task.epochs):
+            model.train()
+            epoch(step, DataLoader(training, shuffle=True, **options), settings)
+            if task.held_out:
+                model.eval()
+                with torch.inference_mode():
+                    epoch(lambda x, y: model(x), DataLoader(held_out, **options), settings)
+
+    warnings.filterwarnings("ignore", "Length of split")
+    return Job(run, lambda _: [], lambda: assign(model, task.weights))

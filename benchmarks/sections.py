@@ -1,0 +1,275 @@
+"""The benchmark's sections. Each lists its rows by name, with a function that measures the row."""
+
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from benchmarks import breadth, inputs
+from benchmarks.contenders import CONTENDERS
+from benchmarks.networks import (
+    NETWORKS,
+    WORKLOADS,
+    Conv,
+    Dense,
+    Layer,
+    Network,
+    Pool,
+    Shape,
+    fresh_weights,
+    output_shape,
+)
+from benchmarks.race import LEAST_TURNS, Arena, Row, each, on_disk
+from benchmarks.tasks import Task
+
+Rows = Iterator[tuple[str, Callable[[str], Row]]]
+
+
+def on_batches(kind: str, name: str, batch: int, network: Network | None = None) -> Task:
+    network = network or NETWORKS[name]
+    batches = inputs.batches(name, network.input_shape, batch)
+    return Task(kind, network, fresh_weights(network), batches)
+
+
+def on_arrays(kind: str, name: str, batch: int, steps: int, network: Network | None = None) -> Task:
+    network = network or NETWORKS[name]
+    pair = inputs.examples(name, network.input_shape, batch * steps)
+    return Task(kind, network, fresh_weights(network), [pair], batch_size=batch)
+
+
+def racing(arena: Arena, make: Callable[..., Task], *arguments: object) -> Callable[[str], Row]:
+    """A row's function. Its task is made only if the row is chosen."""
+
+    def measure(name: str) -> Row:
+        task = make(*arguments)
+        row = arena.race(name, task)
+        row.description = repr(task.network) if task.network.layers else ""
+        return row
+
+    return measure
+
+
+def fastest_peers(arena: Arena) -> list[str]:
+    """For rows that start processes of their own: minidl and the tuned peers."""
+    return [name for name in arena.entrants("train") if name == "minidl" or CONTENDERS[name].tuned]
+
+
+def training(arena: Arena, seed: int) -> Rows:
+    for name, batch in WORKLOADS:
+        yield f"{name}, batch {batch}", racing(arena, on_batches, "train", name, batch)
+
+
+def inference(batch: int, arena: Arena, seed: int) -> Rows:
+    for name in NETWORKS:
+        yield f"{name}, batch {batch}", racing(arena, on_batches, "infer", name, batch)
+
+
+def by_hand(arena: Arena, seed: int) -> Rows:
+    """An epoch of a hand-written forward and loop, beside Sequential through fit."""
+
+    def measure(network: str, batch: int, steps: int, name: str) -> Row:
+        row, task = Row(name), on_arrays("fit_arrays", network, batch, steps)
+        with closing(arena.start("minidl")) as other:
+            workers = {"by hand": other, "through fit": arena.worker("minidl")}
+            for worker, kind in zip(workers.values(), ("loop_by_hand", "fit_arrays")):
+                with on_disk(replace(task, kind=kind)) as path:
+                    worker.ask("prepare", path)
+                worker.ask("first_step")
+            arena.take_turns(row, workers, most_steps=1)
+        return row
+
+    if "minidl" in arena.contenders:
+        for network, batch, steps in ("cards", 40, 4), ("flowers", 2, 8), ("faces", 40, 9):
+            name = f"{network}, {steps} steps of batch {batch}"
+            yield name, partial(measure, network, batch, steps)
+
+
+def threads(arena: Arena, seed: int) -> Rows:
+    names = [name for name in fastest_peers(arena) if not name.startswith("keras")]
+    for count in 1, 2:
+        settings = replace(arena.settings, threads=count)
+        with closing(replace(arena, contenders=names, settings=settings, workers={})) as limited:
+            for name, batch in ("cards", 40), ("resnet18", 2), ("faces", 40):
+                label = f"{name}, batch {batch}, {count} thread{'s' * (count > 1)}"
+                yield label, racing(limited, on_batches, "train", name, batch)
+
+
+def memory(arena: Arena, seed: int) -> Rows:
+    def peak(name: str) -> Row:
+        def measure(contender: str) -> None:
+            with closing(arena.start(contender)) as worker:
+                worker.ask("prepare", path, False)
+                worker.ask("run", 2)  # the second step runs beside the optimizer's state
+                row.record(contender, [worker.ask("memory", "VmHWM") / 1e6])
+
+        row, task = Row(name, "MB"), on_batches("train", "horses", 128)
+        arena.close()  # to make room
+        with on_disk(replace(task, batches=task.batches[:1])) as path:
+            # Tuning keeps freed memory, so a peer is at its leanest as installed.
+            each(row, [n for n in arena.contenders if not CONTENDERS[n].tuned], measure)
+        return row
+
+    def flatness(name: str) -> Row:
+        row, network = Row(name, "MB"), NETWORKS["faces"]
+        x, y = inputs.examples("faces", network.input_shape, 64)
+        sizes = np.random.default_rng(seed).integers(1, 65, 1000)
+        task = Task("train", network, fresh_weights(network), [(x[:n], y[:n]) for n in sizes])
+        with closing(arena.start("minidl")) as worker, on_disk(task) as path:
+            worker.ask("prepare", path)
+            for done, steps in (250, 250), (500, 250), (1000, 500):
+                worker.ask("run", steps)
+                row.record(f"after {done} steps", [worker.ask("memory", "VmRSS") / 1e6])
+        return row
+
+    yield "peak: horses, batch 128", peak
+    if "minidl" in arena.contenders:
+        yield "resident: faces, batches of 1 to 64", flatness
+
+
+def to_first_step(arena: Arena, name: str, task: Task, **environment: str) -> float:
+    """Seconds from the start of a new process to the end of its first step."""
+    with on_disk(task) as path:
+        start = time.perf_counter()
+        with closing(arena.start(name, **environment)) as worker:
+            worker.ask("prepare", path)
+            worker.ask("run", 1)
+            return time.perf_counter() - start
+
+
+def startup(arena: Arena, seed: int) -> Rows:
+    def measure(warm: bool, name: str) -> Row:
+        row, task = Row(name, "s"), on_batches("train", "faces", 40)
+        names = [n for n in arena.contenders if not CONTENDERS[n].tuned]
+        with ExitStack() as stack:
+            cache = (
+                {}
+                if warm
+                else {"NUMBA_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory())}
+            )
+            if warm:
+                each(
+                    row,
+                    [n for n in names if n == "minidl"],
+                    lambda n: to_first_step(arena, n, task),
+                )
+            rounds = [
+                each(row, names, lambda n: to_first_step(arena, n, task, **cache))
+                for _ in range(LEAST_TURNS if warm else 1)
+            ]
+        for contender in rounds[-1]:
+            row.record(contender, [times[contender] for times in rounds])
+        return row
+
+    yield "faces, cold kernel cache", partial(measure, False)
+    yield "faces, warm kernel cache", partial(measure, True)
+
+
+def loading(arena: Arena, seed: int) -> Rows:
+    def task(name: str, side: int) -> Task:
+        network = Network((side, side, 3), ())
+        return Task("load_folder", network, folder=str(inputs.folder(name)), batch_size=32)
+
+    def measure(folder: str, side: int, name: str) -> Row:
+        names = [n for n in fastest_peers(arena) if not n.startswith("torch")]
+        return arena.race(name, task(folder, side), names)
+
+    yield "flowers (JPEG) at 224x224", partial(measure, "flowers", 224)
+    yield "horses (PNG) at 300x300", partial(measure, "horses", 300)
+
+
+def dimensions(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def drawn_networks(arena: Arena, seed: int) -> Rows:
+    for network, batch in breadth.networks(seed):
+        name = f"batch {batch} of {dimensions(network.input_shape)}, {len(network.layers)} layers"
+        yield name, racing(arena, on_batches, "train", "flowers", batch, network)
+
+
+def layer_name(layer: Layer) -> str:
+    match layer:
+        case Conv(filters, size):
+            plain = vars(Conv(filters, size))
+            options = [f"{key} {n}" for key, n in vars(layer).items() if n != plain[key]]
+            return ", ".join([f"conv {filters} {size}x{size}", *options])
+        case Pool(kind, size, stride, padding):
+            return f"{kind} pool {size}, stride {stride}" + ", padded" * padding
+        case Dense(units):
+            return f"dense {units}"
+    return str(layer).replace("_", " ")
+
+
+def drawn_layers(arena: Arena, seed: int) -> Rows:
+    def task(network: Network, batch: int) -> Task:
+        shapes = network.input_shape, output_shape(network.layers, network.input_shape)
+        rng = np.random.default_rng(seed)
+        arrays = tuple(rng.standard_normal((batch, *shape), np.float32) for shape in shapes)
+        return Task("layer", network, fresh_weights(network), [arrays])
+
+    for network, batch in breadth.layers(seed):
+        name = f"{layer_name(network.layers[0])} on {dimensions((batch, *network.input_shape))}"
+        yield name, racing(arena, task, network, batch)
+
+
+def expression_task(expression: str, shape: Shape) -> Task:
+    rng = np.random.default_rng(0)
+    a, b = (rng.random(shape, np.float32) + 0.25 for _ in range(2))
+    result = breadth.EXPRESSIONS.get(expression, breadth.chain)(breadth.SHAPES_ONLY, a, b)
+    grad = rng.standard_normal(np.shape(result), np.float32)
+    return Task("expression", batches=[(a, b, grad)], expression=expression)
+
+
+def elementwise(arena: Arena, seed: int) -> Rows:
+    for expression, shape in breadth.expressions(seed):
+        name = f"`{expression}` on {dimensions(shape)}"
+        yield name, racing(arena, expression_task, expression, shape)
+
+
+def tiny(arena: Arena, seed: int) -> Rows:
+    def measure(shape: Shape, name: str) -> Row:
+        row = arena.race(name, expression_task("chain", shape))
+        row.unit = "µs per op"
+        for contender, times in row.samples.items():
+            row.record(contender, [1e3 * ms / breadth.CHAIN_OPS for ms in times])
+        return row
+
+    for shape in breadth.tiny_shapes(seed):
+        yield f"{breadth.CHAIN_OPS} ops on {math.prod(shape)} values", partial(measure, shape)
+
+
+def epochs(arena: Arena, seed: int) -> Rows:
+    def on_folder(network: Network, batch: int) -> Task:
+        folder = str(inputs.folder("flowers"))
+        return Task("fit_folder", network, fresh_weights(network), folder=folder, batch_size=batch)
+
+    tuned = replace(arena, contenders=fastest_peers(arena))  # shares the workers
+    (first, batch), (second, other_batch) = breadth.epochs(seed)
+    name = f"fit on arrays, 8 batches of {dimensions((batch, *first.input_shape))}"
+    yield name, racing(tuned, on_arrays, "fit_arrays", "flowers", batch, 8, first)
+    name = f"fit on the flowers folder, batches of {dimensions((other_batch, *second.input_shape))}"
+    yield name, racing(tuned, on_folder, second, other_batch)
+
+
+SECTIONS: dict[str, Callable[[Arena, int], Rows]] = {
+    "training": training,
+    "inference-32": partial(inference, 32),
+    "inference-1": partial(inference, 1),
+    "networks": drawn_networks,
+    "layers": drawn_layers,
+    "elementwise": elementwise,
+    "tiny": tiny,
+    "epochs": epochs,
+    "loading": loading,
+    "by-hand": by_hand,
+    "threads": threads,
+    "startup": startup,
+    "memory": memory,
+}
+SEEDED = ("networks", "layers", "elementwise", "tiny", "epochs")
+ON_GPU = ("training", "inference-32", "inference-1")
