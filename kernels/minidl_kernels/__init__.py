@@ -1,0 +1,30 @@
+"""Arrays in, arrays out: the kernels behind minidl, one back end per way of computing them."""
+
+from functools import cache
+
+from minidl_kernels.interface import Activation, Array, Backend, ConvBlock, Formula, Shape
+from minidl_kernels.window import Pair, Window
+
+__all__ = [
+    "Activation",
+    "Array",
+    "Backend",
+    "ConvBlock",
+    "Formula",
+    "Pair",
+    "Shape",
+    "Window",
+    "get_backend",
+]
+
+
+@cache
+def get_backend(name: str) -> Backend:
+    """Each back end is imported on first use, so that nobody pays for Numba or CuPy unasked."""
+    if name in ("reference", "cpu", "im2col"):
+        from minidl_kernels.reference import ReferenceBackend
+
+        backend = ReferenceBackend()
+        backend.fuses = name == "cpu"
+        return backend
+    raise ValueError(f"unknown back end {name!r}: choose reference, im2col, cpu or cuda")

@@ -1,0 +1,76 @@
+"""Aligned host arrays whose memory is reused.
+
+The operating system hands out fresh memory a page at a time, zeroed, which costs more than most
+kernels do. A training step asks for the same sizes again and again, so freed blocks are kept.
+"""
+
+import ctypes
+import math
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+SMALLEST = 4096  # below this many bytes NumPy's own allocator is as good
+SPARE = 64 << 20  # bytes that may always lie idle
+
+Block = Any  # a ctypes array of bytes
+
+# Only atomic list and dict operations touch these, so threads and finalisers need no lock.
+_idle: defaultdict[int, list[Block]] = defaultdict(list)  # by size, least recently missed first
+_lent: dict[int, tuple[weakref.ref[Any], Block]] = {}
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Like `np.empty`. The memory returns here when the array and all its views are gone."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < SMALLEST:
+        return np.empty(shape, dtype)
+    step = 1 << (size.bit_length() - 4)  # eight sizes per doubling, so that near sizes share
+    size = -(-size // step) * step
+    try:
+        block = _idle[size].pop()
+    except IndexError:
+        block = _allocate(size)
+    # The block is not an ndarray, so views of this array keep it, not the block, as their base.
+    array: NDArray[Any] = np.ndarray(shape, dtype, block)
+    watcher = weakref.ref(array, _take_back)
+    _lent[id(watcher)] = watcher, block
+    return array
+
+
+def idle_bytes() -> int:
+    return sum(size * len(blocks) for size, blocks in list(_idle.items()))
+
+
+def release() -> None:
+    """Hand all idle memory back to the operating system."""
+    _idle.clear()
+
+
+def _take_back(watcher: weakref.ref[Any], lent: Any = _lent, idle: Any = _idle) -> None:
+    # The defaults keep both tables reachable while the interpreter shuts down.
+    _, block = lent.pop(id(watcher))
+    idle[len(block)].append(block)
+
+
+def _allocate(size: int) -> Block:
+    _idle[size] = _idle.pop(size, [])
+    in_use = size + sum(len(block) for _, block in list(_lent.values()))
+    _trim(max(SPARE, in_use))
+    raw: Any = np.empty(size + ALIGNMENT, np.uint8)
+    return (ctypes.c_char * size).from_buffer(raw, -raw.ctypes.data % ALIGNMENT)
+
+
+def _trim(limit: int) -> None:
+    """Before the pool grows, drop idle blocks until they hold at most `limit` bytes."""
+    excess = idle_bytes() - limit
+    for size, blocks in list(_idle.items()):
+        if excess <= 0:
+            return
+        count = min(len(blocks), -(-excess // size))
+        del blocks[:count]
+        excess -= count * size

@@ -1,0 +1,207 @@
+"""What a back end provides.
+
+Images are (batch, height, width, channels). Arguments have been checked by the caller, and the
+floats of one call share a type. Inputs may be strided views and are never written to.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from minidl_kernels import buffers
+from minidl_kernels.window import Window
+
+Array = NDArray[Any]  # or its CuPy twin
+Shape = tuple[int, ...]
+
+# Elementwise arithmetic, written with operators and NumPy's functions (see `tracing.py`).
+# A back end may call it on whole arrays, or compile it into one pass over them.
+Formula = Callable[..., Any]
+
+
+class Activation(NamedTuple):
+    """A function that never decreases, so that it commutes with max-pool."""
+
+    name: str
+    forward: Formula  # x -> y
+    backward: Formula  # (grad, y) -> the gradient of x
+
+
+class ConvBlock(NamedTuple):
+    """A convolution, and what follows it."""
+
+    window: Window
+    groups: int
+    activation: Activation | None
+    pool: Window | None
+
+
+class Backend(ABC):
+    device = "cpu"
+    xp: ModuleType = np  # the namespace of its arrays
+    fuses = False  # whether the fused kernels below are worth calling
+
+    # Memory
+
+    def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
+        return buffers.empty(shape, dtype)
+
+    def full(self, shape: Shape, value: float, dtype: DTypeLike) -> Array:
+        out = self.empty(shape, dtype)
+        out.fill(value)
+        return out
+
+    def upload(self, values: Array, dtype: DTypeLike) -> Array:
+        """A C-ordered copy of a NumPy array, on this device."""
+        out = self.empty(values.shape, dtype)
+        out[...] = values
+        return out
+
+    def download(self, array: Array) -> Array:
+        """As a NumPy array, which may share memory with `array`."""
+        return array
+
+    # Elementwise arithmetic and sums
+
+    @np.errstate(all="ignore")  # inf and NaN are results, as they are in compiled kernels
+    def map(self, formula: Formula, *operands: Array | float) -> Array:
+        """`formula` of broadcast operands."""
+        result: Array = self.xp.asarray(formula(*operands))
+        return result
+
+    def sum(self, x: Array, axes: Shape) -> Array:
+        """The sum over `axes`, which stay in the shape with length 1."""
+        # Down a long column NumPy adds one value at a time, and float32 would drift.
+        return self.xp.asarray(x.sum(axes, np.float64, keepdims=True), x.dtype)  # type: ignore[no-any-return]
+
+    def max(self, x: Array, axes: Shape) -> Array:
+        return self.xp.asarray(x.max(axes, keepdims=True))  # type: ignore[no-any-return]
+
+    @np.errstate(all="ignore")
+    def channel_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
+        """Each of `formula`'s results, summed over all axes but the last."""
+        terms = formula(*operands)
+        return [self.sum(term, tuple(range(term.ndim - 1))).reshape(-1) for term in terms]
+
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        """The mean and the variance of each channel."""
+        count = x.size // x.shape[-1]
+        mean = self.bias_grad(x) / count
+        (squares,) = self.channel_sums(lambda x, mean: [(x - mean) * (x - mean)], x, mean)
+        return mean, squares / count
+
+    def bias_grad(self, grad: Array) -> Array:
+        return self.channel_sums(lambda grad: [grad], grad)[0]
+
+    @np.errstate(all="ignore")
+    def log_softmax(self, x: Array) -> Array:
+        """Along the last axis."""
+        shifted = x - x.max(-1, keepdims=True)  # so that exp cannot overflow
+        result: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+        return result
+
+    @np.errstate(all="ignore")
+    def update(
+        self,
+        rule: Formula,
+        weight: Array,
+        grad: Array,
+        state: Sequence[Array],
+        settings: Sequence[float],
+    ) -> None:
+        """In place: `weight, *state = rule(weight, grad, *state, *settings)`. All are C-ordered."""
+        weight[...], *new_state = rule(weight, grad, *state, *settings)
+        for old, new in zip(state, new_state):
+            # A decaying average would become subnormal, which many CPUs compute slowly.
+            old[...] = self.xp.where(abs(new) < np.finfo(old.dtype).tiny, 0, new)
+
+    @abstractmethod
+    def dropout(self, x: Array, rate: float, key: int) -> Array:
+        """Zero the elements that `noise.is_kept` rejects, and scale the rest by 1 / (1 - rate)."""
+
+    # Products
+
+    @abstractmethod
+    def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
+        """(rows, depth) times (depth, columns), plus `bias` on every row."""
+
+    @abstractmethod
+    def im2col(self, x: Array, window: Window) -> Array:
+        """One row for each position of the window, holding the patch under it."""
+
+    @abstractmethod
+    def col2im(self, columns: Array, x_shape: Shape, window: Window) -> Array:
+        """The transpose of im2col: add every patch back where it came from."""
+
+    @abstractmethod
+    def conv2d(self, x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
+        """`w` is (height, width, channels / groups, filters)."""
+
+    @abstractmethod
+    def conv2d_input_grad(
+        self, grad: Array, w: Array, x_shape: Shape, window: Window, groups: int
+    ) -> Array: ...
+
+    @abstractmethod
+    def conv2d_weight_grad(self, grad: Array, x: Array, window: Window, groups: int) -> Array: ...
+
+    # Pooling
+
+    @abstractmethod
+    def max_pool(self, x: Array, window: Window) -> tuple[Array, Array]:
+        """The largest value in each window, and the number of its tap, counted row by row."""
+
+    @abstractmethod
+    def max_pool_grad(
+        self, grad: Array, winners: Array, x_shape: Shape, window: Window
+    ) -> Array: ...
+
+    @abstractmethod
+    def avg_pool(self, x: Array, window: Window) -> Array: ...
+
+    @abstractmethod
+    def avg_pool_grad(self, grad: Array, x_shape: Shape, window: Window) -> Array: ...
+
+    # Fused kernels. Each default composes the primitives above, and so defines the result.
+
+    def conv_block(
+        self, x: Array, w: Array, bias: Array | None, block: ConvBlock
+    ) -> tuple[Array, Array | None]:
+        """Convolve, pool, activate. Gives the result and the pool's winners."""
+        y, winners = self.conv2d(x, w, bias, block.window, block.groups), None
+        if block.pool:
+            y, winners = self.max_pool(y, block.pool)
+        return self.map(block.activation.forward, y) if block.activation else y, winners
+
+    def pooled_conv_grads(
+        self,
+        grad: Array,
+        winners: Array,
+        x: Array,
+        w: Array,
+        block: ConvBlock,
+        needs: Sequence[bool],
+    ) -> tuple[Array | None, Array | None]:
+        """From the gradient of a block's pooled values to those of `x` and `w`, where needed."""
+        window, groups, _, pool = block
+        assert pool
+        grad = self.max_pool_grad(grad, winners, window.output_shape(x.shape, w.shape[3]), pool)
+        return (
+            self.conv2d_input_grad(grad, w, x.shape, window, groups) if needs[0] else None,
+            self.conv2d_weight_grad(grad, x, window, groups) if needs[1] else None,
+        )
+
+    def update_from_factors(
+        self,
+        rule: Formula,
+        weight: Array,
+        factors: tuple[Array, Array],
+        state: Sequence[Array],
+        settings: Sequence[float],
+    ) -> None:
+        """`update` with the gradient `factors[0].T @ factors[1]`."""
+        self.update(rule, weight, self.matmul(factors[0].T, factors[1]), state, settings)

@@ -1,0 +1,28 @@
+"""Plain NumPy: what each kernel means, and the oracle for the other back ends."""
+
+import numpy as np
+
+from minidl_kernels import noise
+from minidl_kernels.interface import Array, Backend
+from minidl_kernels.reference import convolution, pooling
+
+
+class ReferenceBackend(Backend):
+    im2col = staticmethod(convolution.im2col)
+    col2im = staticmethod(convolution.col2im)
+    conv2d = staticmethod(convolution.conv2d)
+    conv2d_input_grad = staticmethod(convolution.conv2d_input_grad)
+    conv2d_weight_grad = staticmethod(convolution.conv2d_weight_grad)
+    max_pool = staticmethod(pooling.max_pool)
+    max_pool_grad = staticmethod(pooling.max_pool_grad)
+    avg_pool = staticmethod(pooling.avg_pool)
+    avg_pool_grad = staticmethod(pooling.avg_pool_grad)
+
+    def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
+        product: Array = a @ b if bias is None else a @ b + bias
+        return product
+
+    def dropout(self, x: Array, rate: float, key: int) -> Array:
+        index = np.arange(x.size, dtype=np.uint64)
+        kept = noise.is_kept(index, np.uint64(key), np.uint64(noise.threshold(rate)))
+        return np.asarray(x * kept.reshape(x.shape) * (1 / (1 - rate)))

@@ -1,0 +1,77 @@
+"""Convolution as a matrix product.
+
+Copy the patch under each position of the window into a row of a matrix ("im2col"). Each filter,
+flattened, is a column of a second matrix. Their product holds every filter's response at every
+position, and both gradients are products too:
+
+    y = patches @ w        dw = patches.T @ dy        dpatches = dy @ w.T
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from minidl_kernels.interface import Array, Shape
+from minidl_kernels.window import Window
+
+
+def taps(window: Window, x_shape: Shape) -> Iterator[tuple[slice, slice, slice]]:
+    """For each tap of the window, the pixels of the padded image that it visits as it slides."""
+    _, out_height, out_width, _ = window.output_shape(x_shape, 0)
+    (stride_y, stride_x), (dilation_y, dilation_x) = window.stride, window.dilation
+    for row, column in np.ndindex(window.size):
+        top, left = row * dilation_y, column * dilation_x
+        rows = slice(top, top + out_height * stride_y, stride_y)
+        yield slice(None), rows, slice(left, left + out_width * stride_x, stride_x)
+
+
+def padding(window: Window) -> list[tuple[int, int]]:
+    return [(0, 0), *zip(window.before, window.after), (0, 0)]
+
+
+def gather(x: Array, window: Window, fill: float = 0) -> Array:
+    """Every patch: (batch, out height, out width, taps, channels)."""
+    padded = np.pad(x, padding(window), constant_values=fill)
+    return np.stack([padded[tap] for tap in taps(window, x.shape)], axis=3)
+
+
+def scatter(patches: Array, x_shape: Shape, window: Window) -> Array:
+    """The transpose of `gather`: a pixel gets the sum of all its copies."""
+    padded = np.pad(np.zeros(x_shape, patches.dtype), padding(window))
+    for number, tap in enumerate(taps(window, x_shape)):
+        padded[tap] += patches[:, :, :, number]
+    top, left = window.before
+    return padded[:, top : top + x_shape[1], left : left + x_shape[2]]
+
+
+def im2col(x: Array, window: Window) -> Array:
+    return gather(x, window).reshape(-1, window.taps * x.shape[3])
+
+
+def col2im(columns: Array, x_shape: Shape, window: Window) -> Array:
+    patches = columns.reshape(*window.output_shape(x_shape, window.taps), x_shape[3])
+    return scatter(patches, x_shape, window)
+
+
+def _matrices(array: Array, groups: int) -> list[Array]:
+    """Groups are independent convolutions side by side: one matrix for each."""
+    return np.split(array.reshape(-1, array.shape[3]), groups, axis=1)
+
+
+def conv2d(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
+    pairs = zip(np.split(x, groups, axis=3), _matrices(w, groups))
+    y = np.hstack([im2col(part, window) @ filters for part, filters in pairs])
+    y = y.reshape(window.output_shape(x.shape, w.shape[3]))
+    return y if bias is None else y + bias
+
+
+def conv2d_input_grad(grad: Array, w: Array, x_shape: Shape, window: Window, groups: int) -> Array:
+    part_shape = (*x_shape[:3], w.shape[2])
+    pairs = zip(_matrices(grad, groups), _matrices(w, groups))
+    return np.concatenate([col2im(dy @ filters.T, part_shape, window) for dy, filters in pairs], 3)
+
+
+def conv2d_weight_grad(grad: Array, x: Array, window: Window, groups: int) -> Array:
+    pairs = zip(np.split(x, groups, axis=3), _matrices(grad, groups))
+    dw = np.hstack([im2col(part, window).T @ dy for part, dy in pairs])
+    return dw.reshape(*window.size, x.shape[3] // groups, grad.shape[3])

@@ -1,0 +1,63 @@
+"""Turn an elementwise formula into a list of steps that a back end can compile.
+
+The formula is called once on symbols, which write down what is done to them.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from minidl_kernels.interface import Formula
+
+ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "where")
+COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+FUNCTIONS = ("absolute", "sign", "sqrt", "exp", "log", "tanh")
+
+Step = tuple[Any, ...]  # ("input", 0), ("constant", 0.5), or ("add", a step, another step)
+
+
+class Program(NamedTuple):
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]  # positions in `steps`
+
+
+class Symbol(NDArrayOperatorsMixin):
+    def __init__(self, steps: list[Step], *step: Any) -> None:
+        self.steps, self.position = steps, len(steps)
+        steps.append(step)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> "Symbol":
+        return self._record(ufunc.__name__, operands)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, operands: Any, keywords: Any
+    ) -> "Symbol":
+        return self._record(function.__name__, operands)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a formula cannot branch on its values: use np.where")
+
+    def _record(self, name: str, operands: tuple[Any, ...]) -> "Symbol":
+        if name == "power" and isinstance(operands[1], int) and operands[1] == 2:
+            name, operands = "multiply", (self, self)
+        if name not in ARITHMETIC + COMPARISONS + FUNCTIONS:
+            known = ", ".join(ARITHMETIC + COMPARISONS + FUNCTIONS)
+            raise TypeError(f"a formula cannot use np.{name}; it can use {known}")
+        return Symbol(self.steps, name, *(_position(self.steps, value) for value in operands))
+
+
+def _position(steps: list[Step], value: Symbol | float) -> int:
+    symbol = value if isinstance(value, Symbol) else Symbol(steps, "constant", float(value))
+    return symbol.position
+
+
+@lru_cache(maxsize=1024)
+def trace(formula: Formula, arguments: int) -> Program:
+    steps: list[Step] = []
+    results = formula(*(Symbol(steps, "input", i) for i in range(arguments)))
+    results = results if isinstance(results, tuple | list) else [results]
+    positions = tuple(_position(steps, result) for result in results)
+    return Program(tuple(steps), positions)
