@@ -1,0 +1,51 @@
+"""minidl: a small, readable and fast deep-learning engine for convolutional networks."""
+
+from minidl import nn, optim
+from minidl.autograd import no_grad
+from minidl.devices import set_threads, use_backend
+from minidl.errors import ShapeError
+from minidl.function import Function
+from minidl.gradcheck import gradcheck
+from minidl.ops.activations import log_softmax, relu, sigmoid, softmax, tanh
+from minidl.ops.convolution import col2im, conv2d, im2col
+from minidl.ops.dense import dense
+from minidl.ops.dropout import dropout
+from minidl.ops.losses import binary_cross_entropy, cross_entropy, mse
+from minidl.ops.normalization import batch_norm
+from minidl.ops.pooling import avg_pool2d, max_pool2d
+from minidl.ops.shaping import concatenate, flatten, pad, stack
+from minidl.randomness import seed
+from minidl.tensor import Tensor
+
+__all__ = [
+    "Function",
+    "ShapeError",
+    "Tensor",
+    "avg_pool2d",
+    "batch_norm",
+    "binary_cross_entropy",
+    "col2im",
+    "concatenate",
+    "conv2d",
+    "cross_entropy",
+    "dense",
+    "dropout",
+    "flatten",
+    "gradcheck",
+    "im2col",
+    "log_softmax",
+    "max_pool2d",
+    "mse",
+    "nn",
+    "no_grad",
+    "optim",
+    "pad",
+    "relu",
+    "seed",
+    "set_threads",
+    "sigmoid",
+    "softmax",
+    "stack",
+    "tanh",
+    "use_backend",
+]

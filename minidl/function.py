@@ -1,0 +1,91 @@
+"""A user's own op."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from minidl.autograd import Gradients, Op
+from minidl.errors import ShapeError
+from minidl.tensor import Tensor, apply, as_tensor
+from minidl_kernels import Array
+
+
+class Function(ABC):
+    """Write `forward` and `backward` on arrays, then call an instance on tensors.
+
+        class Cube(md.Function):
+            def forward(self, x):
+                self.x = x
+                return x**3
+
+            def backward(self, grad):
+                return grad * 3 * self.x**2
+
+        y = Cube()(x)
+
+    Each call works on its own copy of the instance, so one instance can be used many times.
+    """
+
+    @abstractmethod
+    def forward(self, *inputs: Any) -> Any:
+        """The output. Keep on `self` what `backward` needs. The inputs are read-only."""
+
+    @abstractmethod
+    def backward(self, grad: Any) -> Any:
+        """The gradient of the input, or a tuple with one for each input (None for none)."""
+
+    def __call__(self, *inputs: Any) -> Tensor:
+        if not inputs:
+            raise TypeError(f"{type(self).__name__} needs at least one input")
+        return apply(_Checked(copy.copy(self)), as_tensor(inputs[0]), *inputs[1:])
+
+
+class _Checked(Op):
+    """Keeps a mistake in a user's op from reaching other tensors, or a kernel."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+
+    @property
+    def name(self) -> str:
+        return type(self.function).__name__
+
+    def forward(self, *inputs: Any) -> Array:
+        self.shapes, self.dtype = [np.shape(x) for x in inputs], inputs[0].dtype
+        return self.own(self.function.forward(*map(_read_only, inputs)), "forward")
+
+    def backward(self, grad: Array) -> Gradients:
+        result = self.function.backward(_read_only(grad))
+        grads = list(result) if isinstance(result, tuple | list) else [result]
+        if len(grads) != len(self.shapes):
+            raise ValueError(
+                f"{self.name}.backward gave {len(grads)} gradients for {len(self.shapes)} inputs"
+            )
+        if result is not None:
+            pairs = zip(grads, self.needs)
+            grads = [
+                self.own(g, "backward") if need and g is not None else None for g, need in pairs
+            ]
+        for number, (share, shape) in enumerate(zip(grads, self.shapes)):
+            if share is not None and share.shape != shape:
+                raise ShapeError(
+                    f"{self.name}.backward gave shape {share.shape} for input {number}, "
+                    f"which has shape {shape}"
+                )
+        return grads
+
+    def own(self, result: Any, method: str) -> Array:
+        if result is None or isinstance(result, tuple):
+            raise TypeError(f"{self.name}.{method} must return an array, not {type(result)}")
+        array: Array = self.backend.xp.array(result, self.dtype)
+        return array
+
+
+def _read_only(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+        return value
+    return copy.copy(value)  # arrays on a GPU have no such flag

@@ -1,0 +1,91 @@
+"""Check backward passes against finite differences."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minidl import autograd, randomness
+from minidl.nn import Module
+from minidl.tensor import Tensor
+from minidl_kernels import Array
+
+
+def gradcheck(
+    function: Callable[..., Tensor],
+    *inputs: Any,
+    eps: float = 1e-6,
+    atol: float = 1e-6,
+    rtol: float = 1e-4,
+    samples: int = 200,
+) -> bool:
+    """Nudge each input, and each parameter of a module, and compare the effect with its gradient.
+
+    It works on float64 copies, and tries at most `samples` elements of each. Integer arrays, such
+    as labels, are passed on as they are. Returns True, or raises AssertionError naming the element.
+    """
+    state = randomness.get_state()
+    arguments = [_widen(x) for x in inputs]
+    checked = {f"input {i}": x for i, x in enumerate(arguments) if isinstance(x, Tensor)}
+    if isinstance(function, Module):
+        function = copy.deepcopy(function)
+        function(*arguments)  # builds any layer that has yet to see an input
+        checked |= function.to(dtype="float64").named_parameters()
+    checked = {name: x for name, x in checked.items() if x.requires_grad}
+    if not checked:
+        raise ValueError("there is nothing to check: give float inputs, or a module with weights")
+
+    def run() -> Tensor:
+        randomness.set_state(state)  # the same dropout mask every time
+        return function(*arguments)
+
+    chance = np.random.default_rng(0)
+    try:
+        with autograd.recording(True):
+            output = run()
+        # Random weights turn any output into one number without letting errors cancel.
+        weights = chance.standard_normal(output.shape)
+        grads = _gradients(output, weights)
+        for name, tensor in checked.items():
+            analytic = grads.get(tensor.node, np.zeros(tensor.shape))
+            for flat in np.sort(chance.permutation(tensor.size)[:samples]):
+                index = tuple(map(int, np.unravel_index(flat, tensor.shape)))
+                numeric = _slope(run, weights, tensor, index, eps)
+                if not abs(analytic[index] - numeric) <= atol + rtol * abs(numeric):
+                    raise AssertionError(
+                        f"the gradient of {name} is wrong at element {index}: backward gives "
+                        f"{analytic[index]:.8g}, finite differences give {numeric:.8g}"
+                    )
+    finally:
+        randomness.set_state(state)
+    return True
+
+
+def _widen(x: Any) -> Any:
+    if isinstance(x, Tensor | np.ndarray | list | float) and np.asarray(x).dtype.kind == "f":
+        return Tensor(x, requires_grad=True, dtype="float64")
+    return x
+
+
+def _gradients(output: Tensor, weights: Array) -> dict[Any, Array]:
+    """By leaf node, so that no tensor's `grad` changes."""
+    if output.node is None:
+        return {}
+    backend = output.backend
+    walk = autograd.walk(output.node, backend.upload(weights, output.dtype))
+    return {node: backend.download(autograd.computed(grad)) for node, grad in walk if node.is_leaf}
+
+
+def _slope(
+    run: Callable[[], Tensor], weights: Array, tensor: Tensor, index: tuple[int, ...], eps: float
+) -> float:
+    original, outputs = tensor.numpy(), []
+    for nudge in eps, -eps:
+        values = original.copy()
+        values[index] += nudge
+        tensor.assign(values)
+        with autograd.no_grad():
+            outputs.append(run().numpy())
+    tensor.assign(original)
+    return float(np.sum((outputs[0] - outputs[1]) * weights) / (2 * eps))

@@ -1,0 +1,199 @@
+"""Module: a piece of a network that holds its parameters."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+
+from minidl import autograd
+from minidl.devices import backend_for, use_backend
+from minidl.errors import ShapeError
+from minidl.ops.windows import NCHW, whole
+from minidl.tensor import Tensor
+from minidl_kernels import Shape
+
+# (module, its inputs, a function that runs it on inputs) -> its output
+Observer = Callable[["Module", tuple[Any, ...], Callable[..., Any]], Any]
+
+
+class _Watch(threading.local):
+    observer: Observer | None = None
+
+
+_watch = _Watch()
+
+
+@contextmanager
+def observe(observer: Observer | None) -> Iterator[None]:
+    """Route this thread's calls of any module through `observer`."""
+    previous, _watch.observer = _watch.observer, observer
+    try:
+        yield
+    finally:
+        _watch.observer = previous
+
+
+class Module:
+    """Subclass it, keep layers and tensors as attributes, and write `forward`."""
+
+    training = True
+    frozen = False
+    built = True  # False on a layer that has yet to see the size of its input
+    device = "cpu"
+    input_shape: Shape | None = None  # of one example
+    classes: list[Any] | None = None  # what each output stands for
+    preprocessing: Any = None  # how a picture becomes an input: see `data.Preprocessing`
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no forward method")
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        inputs = tuple(self._as_input(x) for x in inputs)
+        try:
+            if _watch.observer is None:
+                return self.forward(*inputs, **options)
+            return _watch.observer(self, inputs, lambda *x: self.forward(*x, **options))
+        except ShapeError as error:
+            self._locate(error)
+            raise
+
+    def _as_input(self, x: Any) -> Any:
+        if isinstance(x, np.ndarray):
+            wide = any(t.dtype == np.float64 for t in self.state().values()) and x.dtype.kind == "f"
+            x = Tensor(x, dtype="float64" if wide else None, device=self.device)
+        expected = self.input_shape
+        if isinstance(x, Tensor) and expected and len(expected) == 3:
+            height, width, channels = expected
+            if x.shape[1:] == (channels, height, width) != expected:
+                raise ShapeError(f"expected images of shape {expected}, got {x.shape}{NCHW}")
+        return x
+
+    def _locate(self, error: ShapeError) -> None:
+        names = [name for name, module in self.named_modules() if module is error.layer]
+        error.culprit = error.culprit or type(self).__name__
+        error.path = ".".join(filter(None, [*names[:1], error.path]))
+        error.layer = self
+
+    def build(self, input_shape: Sequence[int]) -> Self:
+        """Create the weights for examples of this shape, by passing a blank one through."""
+        shape = tuple(whole(length, "input_shape") for length in input_shape)
+        with self.evaluating(), use_backend("reference"), observe(None):  # compiles no kernel
+            self.input_shape = None
+            self(np.zeros((1, *shape), np.float32))
+        self.input_shape = shape
+        return self
+
+    def multiply_adds(self, output_shape: Shape) -> int:
+        """The work that this layer itself does to give an output of that shape."""
+        return 0
+
+    # What it holds
+
+    def members(self) -> Iterator[tuple[str, Any]]:
+        """Its own modules and tensors by name, including those in lists, tuples and dicts."""
+        for name, value in vars(self).items():
+            yield from _unpack(name, value)
+
+    def named_modules(self) -> list[tuple[str, "Module"]]:
+        """Itself (named "") and every module inside it, each once, with dotted names."""
+        found: dict[int, tuple[str, Module]] = {}
+        todo: list[tuple[str, Module]] = [("", self)]
+        while todo:
+            path, module = todo.pop()
+            if id(module) not in found:
+                found[id(module)] = path, module
+                inner = [(_join(path, n), m) for n, m in module.members() if isinstance(m, Module)]
+                todo += reversed(inner)
+        return list(found.values())
+
+    def modules(self) -> list["Module"]:
+        return [module for _, module in self.named_modules()]
+
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor worth saving, each once: parameters, and constants such as statistics."""
+        found: dict[int, tuple[str, Tensor]] = {}
+        for path, module in self.named_modules():
+            for name, value in module.members():
+                if isinstance(value, Tensor) and value.role != "result":
+                    found.setdefault(id(value), (_join(path, name), value))
+        return dict(found.values())
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        for path, module in self.named_modules():
+            if not module.built:
+                raise RuntimeError(
+                    f"{type(module).__name__} {path} has no weights yet, because it has seen no "
+                    "input: call model.build(input_shape) first, or give Sequential an input_shape"
+                )
+        return {name: t for name, t in self.state().items() if t.role == "parameter"}
+
+    def parameters(self) -> list[Tensor]:
+        """The tensors that training changes, frozen ones included."""
+        return list(self.named_parameters().values())
+
+    # Modes
+
+    def train(self, training: bool = True) -> Self:
+        """Switch dropout and batch statistics on."""
+        for module in self.modules():
+            module.training = training
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    @contextmanager
+    def in_mode(self, training: bool) -> Iterator[None]:
+        """Train or evaluate for a while, then give each module its own mode back."""
+        before = [(module, module.training) for module in self.modules()]
+        try:
+            self.train(training)
+            yield
+        finally:
+            for module, was_training in before:
+                module.training = was_training
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with self.in_mode(False), autograd.no_grad():
+            yield
+
+    def freeze(self, frozen: bool = True) -> Self:
+        """Keep its weights and BatchNorm statistics as they are. That saves their gradients too."""
+        for module in self.modules():
+            module.frozen = frozen
+        for tensor in self.state().values():
+            if tensor.role == "parameter":
+                tensor.requires_grad = not frozen
+        return self
+
+    def unfreeze(self) -> Self:
+        return self.freeze(False)
+
+    def to(self, device: str | None = None, *, dtype: str | None = None) -> Self:
+        """Move it, in place. The tensors stay the same objects, so optimizers follow."""
+        device = device or self.device
+        backend_for(device)  # fails here, with nothing moved, if there is no such device
+        for module in self.modules():
+            module.device = device
+            for _, tensor in module.members():
+                if isinstance(tensor, Tensor) and tensor.is_leaf:
+                    moved = tensor.to(device, dtype=dtype if tensor.dtype.kind == "f" else None)
+                    if moved is not tensor:
+                        tensor.replace(moved.array, device)
+                        tensor.grad = None
+        return self
+
+
+def _unpack(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Module | Tensor):
+        yield name, value
+    elif isinstance(value, list | tuple | dict) and name != "classes":
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _unpack(f"{name}.{key}", item)
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name

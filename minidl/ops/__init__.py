@@ -1,0 +1,1 @@
+"""Differentiable functions, one file per family."""

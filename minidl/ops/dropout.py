@@ -1,0 +1,35 @@
+"""Dropout."""
+
+from typing import Any
+
+from minidl import randomness
+from minidl.autograd import Gradients, Op
+from minidl.tensor import Tensor, apply, as_tensor
+from minidl_kernels import Array
+
+
+class Dropout(Op):
+    """The mask follows from a key, so the backward pass draws it again instead of storing it."""
+
+    mixes = True
+
+    def __init__(self, rate: float) -> None:
+        self.rate, self.key = rate, randomness.new_key()
+
+    def forward(self, x: Array) -> Array:
+        return self.backend.dropout(x, self.rate, self.key)
+
+    def backward(self, grad: Array) -> Gradients:
+        return [self.forward(grad)]
+
+
+def check_rate(rate: float) -> float:
+    if not 0 <= rate < 1:
+        raise ValueError(f"the dropout rate must be at least 0 and less than 1, not {rate}")
+    return float(rate)
+
+
+def dropout(x: Any, rate: float, *, training: bool) -> Tensor:
+    """In training, zero a share `rate` of the values and scale the rest up to keep the mean."""
+    x, rate = as_tensor(x), check_rate(rate)
+    return apply(Dropout(rate), x) if training and rate else x

@@ -1,0 +1,88 @@
+"""Join, pad and flatten tensors."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from minidl.autograd import Gradients, Op
+from minidl.errors import ShapeError
+from minidl.tensor import Tensor, apply, as_tensor
+from minidl_kernels import Array, Pair
+
+
+class Concatenate(Op):
+    mixes = True
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def forward(self, *parts: Array) -> Array:
+        self.cuts = np.cumsum([part.shape[self.axis] for part in parts[:-1]]).tolist()
+        return np.concatenate(parts, self.axis)
+
+    def backward(self, grad: Array) -> Gradients:
+        return np.split(grad, self.cuts, self.axis)
+
+
+class Pad(Op):
+    mixes = True
+
+    def __init__(self, widths: list[Pair], value: float) -> None:
+        self.widths, self.value = widths, value
+
+    def forward(self, x: Array) -> Array:
+        sides = list(zip(x.shape, self.widths))
+        self.inside: Any = tuple(slice(before, before + n) for n, (before, _) in sides)
+        y = self.backend.full(tuple(n + sum(both) for n, both in sides), self.value, x.dtype)
+        y[self.inside] = x
+        return y
+
+    def backward(self, grad: Array) -> Gradients:
+        return [grad[(*self.inside, ...)]]
+
+
+def concatenate(tensors: Iterable[Any], axis: int = 0) -> Tensor:
+    """Join along an existing axis."""
+    parts = _parts(tensors)
+    axis = normalize_axis_index(axis, parts[0].ndim)
+    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
+        raise ShapeError(f"cannot join shapes {[x.shape for x in parts]} along axis {axis}")
+    return apply(Concatenate(axis), *parts)
+
+
+def stack(tensors: Iterable[Any], axis: int = 0) -> Tensor:
+    """Join along a new axis."""
+    parts = _parts(tensors)
+    shape, axis = parts[0].shape, normalize_axis_index(axis, parts[0].ndim + 1)
+    if any(x.shape != shape for x in parts):
+        raise ShapeError(f"cannot stack the different shapes {[x.shape for x in parts]}")
+    return concatenate([x.reshape(*shape[:axis], 1, *shape[axis:]) for x in parts], axis)
+
+
+def pad(x: Any, widths: Any, *, value: float = 0) -> Tensor:
+    """Surround with `value`. As in `np.pad`, `widths` is (before, after) for each axis, or all."""
+    x, table = as_tensor(x), np.asarray(widths)
+    if table.dtype.kind not in "iu" or (table < 0).any():
+        raise ValueError(f"widths must be whole numbers from 0, not {widths!r}")
+    if table.shape not in [(), (2,), (1, 2), (x.ndim, 2)]:
+        raise ShapeError(f"widths {widths!r} do not give (before, after) for shape {x.shape}")
+    return apply(Pad(np.broadcast_to(table, (x.ndim, 2)).tolist(), value), x)
+
+
+def flatten(x: Any) -> Tensor:
+    """One row for each item of the batch."""
+    x = as_tensor(x)
+    if not x.shape:
+        raise ShapeError("flatten needs a batch, got shape ()")
+    return x.reshape(x.shape[0], math.prod(x.shape[1:]))  # type: ignore[no-any-return]
+
+
+def _parts(tensors: Iterable[Any]) -> list[Tensor]:
+    values = list(tensors)
+    if not values:
+        raise ValueError("there are no tensors to join")
+    like = next((x for x in values if isinstance(x, Tensor)), None)
+    return [as_tensor(x, like) for x in values]

@@ -1,0 +1,441 @@
+"""Tensor: an array that remembers how it was computed."""
+
+import copy
+import math
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from minidl import autograd, operators
+from minidl.autograd import Node, Op, Pending
+from minidl.devices import backend_for
+from minidl.errors import ShapeError
+from minidl_kernels import Array, Backend, Shape
+
+Axis = int | Iterable[int] | None
+Device = str
+
+
+class Probabilities(NamedTuple):
+    """The trail from a softmax's or sigmoid's output back to its input, for a loss to follow."""
+
+    function: str
+    logits: "Tensor | None"  # None once arithmetic has broken the link
+    steps: tuple[Op, ...] = ()  # the rearrangements since
+
+
+def _binary(op: type[Op], *, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
+    return lambda a, b: apply(op(), b, a) if reflected else apply(op(), a, b)
+
+
+def _in_place(op: type[Op]) -> Callable[["Tensor", Any], "Tensor"]:
+    return lambda a, b: a._become(apply(op(), a, b))
+
+
+def _comparison(compare: np.ufunc) -> Callable[["Tensor", Any], Any]:
+    def method(a: "Tensor", b: Any) -> Any:
+        if b is None or isinstance(b, str):
+            return NotImplemented
+        return adopt(a.backend.map(compare, a.array, as_tensor(b, like=a).array), a.device)
+
+    return method
+
+
+class Tensor:
+    """An n-dimensional array with a gradient. It copies `data`; floats become float32."""
+
+    __array_ufunc__ = None  # makes `array + tensor` come here, instead of dropping the graph
+
+    _value: Array | Pending  # never written to while anybody else can see it
+    device: Device
+    node: Node | None = None  # None if no gradient is wanted
+    grad: "Tensor | None" = None
+    role: Literal["parameter", "constant", "result"] = "result"
+    probabilities: Probabilities | None = None
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        requires_grad: bool = False,
+        dtype: DTypeLike | None = None,
+        device: Device | None = None,
+    ) -> None:
+        values = np.asarray(data)
+        self.device = device or (data.device if isinstance(data, Tensor) else "cpu")
+        self._value = self.backend.upload(values, _choose_dtype(values, dtype, requires_grad))
+        self.role = "constant"
+        self.requires_grad = requires_grad
+
+    # Reading
+
+    @property
+    def array(self) -> Array:
+        """The device's own array, for ops to read."""
+        self._value = value = autograd.computed(self._value)
+        return value
+
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.device)
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def numpy(self) -> Array:
+        """The values as of now: read-only, and they never change later."""
+        view = self.backend.download(self.array).view()
+        view.flags.writeable = False
+        return view
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ShapeError(f"only a tensor of one element is a number, not shape {self.shape}")
+        return self.numpy().item()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor of shape () has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        parts = [np.array2string(self.numpy(), separator=", ", prefix="Tensor(")]
+        parts += [f"dtype='{self.dtype}'"] * (self.dtype != np.float32)
+        parts += [f"device='{self.device}'"] * (self.device != "cpu")
+        return f"Tensor({', '.join(parts + ['requires_grad=True'] * self.requires_grad)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles are new leaves: they share no node with the original."""
+        return _rebuild, (self.numpy(), self.device, self.requires_grad, self.role)
+
+    # Gradients
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.node is None or self.node.is_leaf
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.node is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted == self.requires_grad:
+            return
+        if not self.is_leaf:
+            raise RuntimeError("requires_grad can be changed only on a leaf: use detach()")
+        if wanted and self.dtype.kind != "f":
+            raise TypeError(f"only floats have gradients, not {self.dtype}")
+        if self.node:
+            del self.node.owner
+        self.node, self.grad = Node(self.shape, self.dtype) if wanted else None, None
+        if wanted:
+            self.role = "parameter"
+            self.retain_grad()
+
+    def retain_grad(self) -> None:
+        """Have `backward` fill in `grad` here too, as it does on leaves."""
+        if self.node is None:
+            raise RuntimeError("this tensor has no gradient: nothing it came from requires one")
+        self.node.owner = weakref.ref(self)
+
+    def backward(self, grad: Any = None) -> None:
+        """Add the gradient of this value to `grad` of every leaf behind it, and free the graph."""
+        if self.node is None:
+            raise RuntimeError(
+                "nothing to differentiate: this tensor was computed under no_grad, or from "
+                "tensors that do not require gradients"
+            )
+        if grad is None and self.size != 1:
+            raise ShapeError(f"backward needs one number or a `grad`, but got shape {self.shape}")
+        first = self.backend.full(self.shape, 1, self.dtype) if grad is None else self._fit(grad)
+        for node, total in autograd.walk(self.node, first):
+            if (owner := node.owner()) is not None:
+                share = adopt(total, owner.device)
+                owner.grad = share if owner.grad is None else owner.grad + share
+
+    def detach(self) -> "Tensor":
+        """The same values, cut off from the graph."""
+        result = adopt(self.array, self.device)
+        if (trail := self.probabilities) is not None:
+            logits = None if trail.logits is None else trail.logits.detach()
+            result.probabilities = trail._replace(logits=logits)
+        return result
+
+    # Changing values
+
+    def assign(self, values: Any) -> None:
+        """Give a leaf new values of the same shape. No gradient flows through this."""
+        if not self.is_leaf:
+            raise RuntimeError("only a leaf can be assigned to, not the result of a computation")
+        self.replace(self._fit(values))
+
+    def replace(self, array: Array, device: Device | None = None) -> None:
+        """Make `array` this leaf's storage. Graphs that used the old values become stale."""
+        self._value, self.device, self.probabilities = array, device or self.device, None
+        if self.node:
+            self.node.fault = (
+                "a weight has changed since the forward pass: call backward before the "
+                "optimizer's step or `assign`"
+            )
+            self.node = Node(array.shape, array.dtype)
+            self.retain_grad()
+
+    def own_storage(self) -> Array:
+        """Its array, safe to change in place: copied first if anybody else can see it."""
+        shared, array = _references(self) > _UNSHARED, self.array
+        if shared or isinstance(array.base, type(array)) or not array.flags.c_contiguous:
+            self._value = self.backend.empty(self.shape, self.dtype)
+            self._value[...] = array
+        return self.array
+
+    def _fit(self, values: Any) -> Array:
+        fitted = Tensor(values, dtype=self.dtype, device=self.device)
+        if fitted.shape != self.shape:
+            raise ShapeError(f"expected values of shape {self.shape}, got {fitted.shape}")
+        return fitted.array
+
+    def _become(self, result: "Tensor") -> Self:
+        """What `+=` and its kin do."""
+        if result.shape != self.shape:
+            raise ShapeError(f"in place, shape {self.shape} cannot become {result.shape}")
+        if self.node and self.is_leaf:
+            if autograd.mode.recording:
+                raise RuntimeError("change a leaf that requires gradients under md.no_grad()")
+            self.replace(result.array.astype(self.dtype, copy=False))
+            return self
+        if self.node and self.node.owner() is self:
+            del self.node.owner
+        self._value, self.node, self.probabilities = result.array, result.node, result.probabilities
+        return self
+
+    def to(self, device: Device | None = None, *, dtype: DTypeLike | None = None) -> "Tensor":
+        """These values on another device, or as another type."""
+        device, dtype = device or self.device, _choose_dtype(self, dtype or self.dtype, False)
+        if (device, dtype) == (self.device, self.dtype):
+            return self
+        source = self if dtype.kind == "f" else self.detach()
+        result = apply(operators.Move(backend_for(device), dtype), source)
+        result.device = device
+        return result
+
+    # Arithmetic
+
+    __add__, __radd__ = _binary(operators.Add), _binary(operators.Add, reflected=True)
+    __sub__, __rsub__ = _binary(operators.Subtract), _binary(operators.Subtract, reflected=True)
+    __mul__, __rmul__ = _binary(operators.Multiply), _binary(operators.Multiply, reflected=True)
+    __truediv__, __rtruediv__ = _binary(operators.Divide), _binary(operators.Divide, reflected=True)
+    __rpow__ = _binary(operators.Power, reflected=True)
+    __iadd__, __isub__ = _in_place(operators.Add), _in_place(operators.Subtract)
+    __imul__, __itruediv__ = _in_place(operators.Multiply), _in_place(operators.Divide)
+    __lt__, __le__ = _comparison(np.less), _comparison(np.less_equal)
+    __gt__, __ge__ = _comparison(np.greater), _comparison(np.greater_equal)
+    __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> "Tensor":
+        return self * -1
+
+    def __abs__(self) -> "Tensor":
+        return apply(operators.Abs(), self)
+
+    def __pow__(self, exponent: Any) -> "Tensor":
+        if isinstance(exponent, int | float) and exponent == 2:
+            return apply(operators.Square(), self)
+        return apply(operators.Power(), self, exponent)
+
+    def __matmul__(self, other: Any) -> "Tensor":
+        a, b = self, as_tensor(other, like=self)
+        if not a.shape or not b.shape or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+            raise ShapeError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
+        if b.ndim == 1:
+            return (a @ b[:, None])[..., 0]
+        return (a[None] @ b)[..., 0, :] if a.ndim == 1 else apply(operators.MatMul(), a, b)
+
+    def __rmatmul__(self, other: Any) -> "Tensor":
+        return as_tensor(other, like=self) @ self
+
+    def exp(self) -> "Tensor":
+        return apply(operators.Exp(), self)
+
+    def log(self) -> "Tensor":
+        return apply(operators.Log(), self)
+
+    def sqrt(self) -> "Tensor":
+        return apply(operators.Sqrt(), self)
+
+    def sum(self, axis: Axis = None, *, keepdims: bool = False) -> "Tensor":
+        return apply(operators.Sum(axis, keepdims), self)
+
+    def mean(self, axis: Axis = None, *, keepdims: bool = False) -> "Tensor":
+        return apply(operators.Mean(axis, keepdims), self)
+
+    def max(self, axis: Axis = None, *, keepdims: bool = False) -> "Tensor":
+        return apply(operators.Max(axis, keepdims), self)
+
+    def argmax(self, axis: int | None = None) -> "Tensor":
+        return adopt(self.backend.xp.asarray(self.array.argmax(axis)), self.device)
+
+    # Rearranging
+
+    def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
+        return apply(operators.Reshape(_integers(shape)), self)
+
+    def transpose(self, *axes: int | Sequence[int]) -> "Tensor":
+        """Put the axes in the given order; by default, reverse them."""
+        return apply(operators.Transpose(_integers(axes) or tuple(range(self.ndim))[::-1]), self)
+
+    @property
+    def T(self) -> "Tensor":
+        return self.transpose()
+
+    def __getitem__(self, index: Any) -> "Tensor":
+        parts = index if isinstance(index, tuple) else (index,)
+        return apply(operators.Index(tuple(_index_part(part) for part in parts)), self)
+
+
+def adopt(value: Array | Pending, device: Device = "cpu") -> Tensor:
+    """A tensor that holds `value` itself, uncopied. Nobody may write to it afterwards."""
+    tensor = Tensor.__new__(Tensor)
+    tensor._value, tensor.device = value, device
+    return tensor
+
+
+def as_tensor(value: Any, like: Tensor | None = None) -> Tensor:
+    """`value` if it is a tensor. Otherwise a copy, with the device and float type of `like`."""
+    if isinstance(value, Tensor):
+        return value
+    if like is None:
+        return Tensor(value)
+    return Tensor(value, dtype=like.dtype if like.dtype.kind == "f" else None, device=like.device)
+
+
+def apply(op: Op, *inputs: Any) -> Tensor:
+    """Run `op` on tensors, arrays or numbers, and add it to the graph."""
+    operands = prepare(op, inputs)
+    result = record(op, op.forward(*arrays_of(operands)), operands)
+    if op.rearranges or op.mixes:
+        result.probabilities = _follow(op, [x for x in operands if isinstance(x, Tensor)])
+    return result
+
+
+def prepare(op: Op, inputs: Sequence[Any]) -> list[Any]:
+    """Bring inputs to one device and one float type, and tell `op` what is wanted of it."""
+    first = next((x for x in inputs if isinstance(x, Tensor)), None)
+    operands: list[Any] = [_operand(x, first) for x in inputs]
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    device, dtype = tensors[0].device, tensors[0].dtype
+    if any(x.device != device for x in tensors):
+        places = " and ".join(sorted({x.device for x in tensors}))
+        raise ValueError(f"{op.name} got tensors on {places}: move them to one device with .to()")
+    if not op.rearranges and (dtype.kind != "f" or any(x.dtype != dtype for x in tensors)):
+        widest = "float64" if any(x.dtype == np.float64 for x in tensors) else "float32"
+        operands = [x.to(dtype=widest) if isinstance(x, Tensor) else x for x in operands]
+    op.backend, recording = backend_for(device), autograd.mode.recording
+    op.needs = tuple(recording and getattr(x, "node", None) is not None for x in operands)
+    return operands
+
+
+def arrays_of(operands: Sequence[Any]) -> list[Any]:
+    return [x.array if isinstance(x, Tensor) else x for x in operands]
+
+
+def record(
+    op: Op, value: Array | Pending, operands: Sequence[Any], node: Callable[..., Node] = Node
+) -> Tensor:
+    result = adopt(value, op.backend.device)
+    if any(op.needs):
+        sources = [x.node if needed else None for x, needed in zip(operands, op.needs)]
+        result.node = node(value.shape, value.dtype, op, sources)
+        if not isinstance(value, Pending) and value.size <= 16:
+            result.node.value = value
+    return result
+
+
+def _operand(value: Any, like: Tensor | None) -> Any:
+    if value is None or isinstance(value, Tensor):
+        return value
+    if like is not None and isinstance(value, int | float | np.integer | np.floating):
+        return float(value)  # a Python float takes on the array's precision
+    return as_tensor(value, like)
+
+
+def _follow(op: Op, inputs: list[Tensor]) -> Probabilities | None:
+    trail = inputs[0].probabilities
+    if trail is None or any(x.probabilities is None for x in inputs):
+        return None
+    if op.rearranges:
+        return trail._replace(steps=(*trail.steps, copy.copy(op)))
+    return Probabilities(trail.function, None)
+
+
+def _choose_dtype(values: Any, asked: DTypeLike | None, requires_grad: bool) -> np.dtype[Any]:
+    if values.dtype.kind not in "biuf":
+        raise TypeError(f"a tensor holds real numbers, not values of type {values.dtype}")
+    if asked is None:
+        asked = "float32" if values.dtype.kind == "f" or requires_grad else values.dtype.name
+    dtype = np.dtype(asked)
+    if not dtype.isnative or (dtype.kind not in "biu" and dtype not in (np.float32, np.float64)):
+        raise TypeError(f"dtype must be float32, float64, an integer type or bool, not {dtype}")
+    return dtype
+
+
+def _integers(values: Any) -> Shape:
+    """Accept both `f(2, 3)` and `f((2, 3))`."""
+    return tuple(values[0] if len(values) == 1 and np.iterable(values[0]) else values)
+
+
+def _index_part(part: Any) -> Any:
+    """Arrays are copied: the backward pass reads them, and the caller may change them first."""
+    if not isinstance(part, Tensor) and not np.iterable(part):
+        return part
+    positions = np.array(part)
+    return positions if positions.size else positions.astype(np.intp)
+
+
+def _rebuild(values: Array, device: Device, requires_grad: bool, role: Any) -> Tensor:
+    tensor = Tensor(values, requires_grad=requires_grad, dtype=values.dtype, device=device)
+    tensor.role = role
+    return tensor
+
+
+def _references(tensor: Tensor) -> int:
+    return sys.getrefcount(tensor._value)
+
+
+_UNSHARED = _references(adopt(np.empty(1)))  # measured, because Python versions count differently
