@@ -1,0 +1,60 @@
+"""Fixtures that every test may use."""
+
+import importlib
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import minidl as md
+
+# Each back end, with the device whose tensors it computes. The shared tests run on all of them.
+BACKENDS = {"reference": "cpu", "im2col": "cpu", "cpu": "cpu"}
+
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    database=None,
+    deadline=None,  # a kernel's first call compiles it
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=1000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def require(present, what):
+    """Skip the test if something optional is missing. CI provides everything, so there it fails."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def torch():
+    """PyTorch, as an outside oracle."""
+    require(importlib.util.find_spec("torch"), "PyTorch")
+    module = importlib.import_module("torch")
+    module.set_num_threads(1)
+    return module
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The folder of real data sets."""
+    require(os.environ.get("MINIDL_DATA"), "MINIDL_DATA, the folder of data sets")
+    return Path(os.environ["MINIDL_DATA"])
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request):
+    """Run the test once on each back end. Gives the device to make tensors on."""
+    device = BACKENDS[request.param]
+    with md.use_backend(request.param if device == "cpu" else "cpu"):
+        yield device
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    md.seed(0)
