@@ -7,14 +7,34 @@ import sys
 import time
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks import results
+from benchmarks import processes, results, sections
 from benchmarks.contenders import AVX2_ONLY, CONTENDERS
 from benchmarks.race import Arena
-from benchmarks.sections import ON_GPU, SECTIONS, SEEDED
 from benchmarks.tasks import Settings
+
+SECTIONS = {
+    "training": sections.training,
+    "inference-32": partial(sections.inference, 32),
+    "inference-1": partial(sections.inference, 1),
+    "networks": sections.drawn_networks,
+    "layers": sections.drawn_layers,
+    "elementwise": sections.elementwise,
+    "tiny": sections.tiny,
+    "epochs": sections.epochs,
+    "loading": sections.loading,
+    "by-hand": sections.by_hand,
+    "threads": sections.threads,
+    "cold-start": processes.cold_start,
+    "warm-start": processes.warm_start,
+    "memory": processes.peak_memory,
+    "growth": processes.growth,
+}
+SEEDED = ("networks", "layers", "elementwise", "tiny", "epochs")
+ON_GPU = ("training", "inference-32", "inference-1")
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -121,6 +121,15 @@ class Arena:
         while self.workers:
             self.workers.popitem()[1].close()
 
+    def to_first_step(self, name: str, task: Task, **environment: str) -> float:
+        """Seconds from the start of a new process to the end of its first step."""
+        with on_disk(task) as path:
+            start = time.perf_counter()
+            with closing(self.start(name, **environment)) as worker:
+                worker.ask("prepare", path)
+                worker.ask("run", 1)
+                return time.perf_counter() - start
+
     def entrants(self, kind: str) -> list[str]:
         return [name for name in self.contenders if kind == "infer" or not CONTENDERS[name].frozen]
 
@@ -168,4 +177,4 @@ class Arena:
         for name in rounds[0] if rounds else ():
             if name not in row.failed:
                 row.record(name, [1e3 * times[name] for times in rounds if name in times])
-                workers[name].ask("forget")
+        each(row, list(workers), lambda name: workers[name].ask("forget"))

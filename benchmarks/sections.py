@@ -1,10 +1,8 @@
-"""The benchmark's sections. Each lists its rows by name, with a function that measures the row."""
+"""Sections that time steps. Each lists its rows by name, with a function that measures the row."""
 
 import math
-import tempfile
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -24,7 +22,7 @@ from benchmarks.networks import (
     fresh_weights,
     output_shape,
 )
-from benchmarks.race import LEAST_TURNS, Arena, Row, each, on_disk
+from benchmarks.race import Arena, Row, on_disk
 from benchmarks.tasks import Task
 
 Rows = Iterator[tuple[str, Callable[[str], Row]]]
@@ -97,76 +95,6 @@ def threads(arena: Arena, seed: int) -> Rows:
             for name, batch in ("cards", 40), ("resnet18", 2), ("faces", 40):
                 label = f"{name}, batch {batch}, {count} thread{'s' * (count > 1)}"
                 yield label, racing(limited, on_batches, "train", name, batch)
-
-
-def memory(arena: Arena, seed: int) -> Rows:
-    def peak(name: str) -> Row:
-        def measure(contender: str) -> None:
-            with closing(arena.start(contender)) as worker:
-                worker.ask("prepare", path, False)
-                worker.ask("run", 2)  # the second step runs beside the optimizer's state
-                row.record(contender, [worker.ask("memory", "VmHWM") / 1e6])
-
-        row, task = Row(name, "MB"), on_batches("train", "horses", 128)
-        arena.close()  # to make room
-        with on_disk(replace(task, batches=task.batches[:1])) as path:
-            # Tuning keeps freed memory, so a peer is at its leanest as installed.
-            each(row, [n for n in arena.contenders if not CONTENDERS[n].tuned], measure)
-        return row
-
-    def flatness(name: str) -> Row:
-        row, network = Row(name, "MB"), NETWORKS["faces"]
-        x, y = inputs.examples("faces", network.input_shape, 64)
-        sizes = np.random.default_rng(seed).integers(1, 65, 1000)
-        task = Task("train", network, fresh_weights(network), [(x[:n], y[:n]) for n in sizes])
-        with closing(arena.start("minidl")) as worker, on_disk(task) as path:
-            worker.ask("prepare", path)
-            for done, steps in (250, 250), (500, 250), (1000, 500):
-                worker.ask("run", steps)
-                row.record(f"after {done} steps", [worker.ask("memory", "VmRSS") / 1e6])
-        return row
-
-    yield "peak: horses, batch 128", peak
-    if "minidl" in arena.contenders:
-        yield "resident: faces, batches of 1 to 64", flatness
-
-
-def to_first_step(arena: Arena, name: str, task: Task, **environment: str) -> float:
-    """Seconds from the start of a new process to the end of its first step."""
-    with on_disk(task) as path:
-        start = time.perf_counter()
-        with closing(arena.start(name, **environment)) as worker:
-            worker.ask("prepare", path)
-            worker.ask("run", 1)
-            return time.perf_counter() - start
-
-
-def startup(arena: Arena, seed: int) -> Rows:
-    def measure(warm: bool, name: str) -> Row:
-        row, task = Row(name, "s"), on_batches("train", "faces", 40)
-        names = [n for n in arena.contenders if not CONTENDERS[n].tuned]
-        with ExitStack() as stack:
-            cache = (
-                {}
-                if warm
-                else {"NUMBA_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory())}
-            )
-            if warm:
-                each(
-                    row,
-                    [n for n in names if n == "minidl"],
-                    lambda n: to_first_step(arena, n, task),
-                )
-            rounds = [
-                each(row, names, lambda n: to_first_step(arena, n, task, **cache))
-                for _ in range(LEAST_TURNS if warm else 1)
-            ]
-        for contender in rounds[-1]:
-            row.record(contender, [times[contender] for times in rounds])
-        return row
-
-    yield "faces, cold kernel cache", partial(measure, False)
-    yield "faces, warm kernel cache", partial(measure, True)
 
 
 def loading(arena: Arena, seed: int) -> Rows:
@@ -254,22 +182,3 @@ def epochs(arena: Arena, seed: int) -> Rows:
     yield name, racing(tuned, on_arrays, "fit_arrays", "flowers", batch, 8, first)
     name = f"fit on the flowers folder, batches of {dimensions((other_batch, *second.input_shape))}"
     yield name, racing(tuned, on_folder, second, other_batch)
-
-
-SECTIONS: dict[str, Callable[[Arena, int], Rows]] = {
-    "training": training,
-    "inference-32": partial(inference, 32),
-    "inference-1": partial(inference, 1),
-    "networks": drawn_networks,
-    "layers": drawn_layers,
-    "elementwise": elementwise,
-    "tiny": tiny,
-    "epochs": epochs,
-    "loading": loading,
-    "by-hand": by_hand,
-    "threads": threads,
-    "startup": startup,
-    "memory": memory,
-}
-SEEDED = ("networks", "layers", "elementwise", "tiny", "epochs")
-ON_GPU = ("training", "inference-32", "inference-1")

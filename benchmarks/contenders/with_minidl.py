@@ -11,7 +11,7 @@ import minidl as md
 from benchmarks import breadth
 from benchmarks.networks import Array, Conv, Dense, Dropout, Layer, Network, Pool, Residual
 from benchmarks.tasks import Job, Settings, Task
-from minidl import nn, optim
+from minidl import data, nn, optim
 
 version = metadata.version("minidl")
 
@@ -54,7 +54,7 @@ def module(layer: Layer) -> nn.Module:
     match layer:
         case Conv(filters, size, stride, padding, dilation, groups, bias):
             options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-            return nn.Conv2D(filters, size, bias=bias, **options)
+            return nn.Conv2D(filters, size, use_bias=bias, **options)
         case Pool("max", size, stride, padding):
             return nn.MaxPool2D(size, stride=stride, padding=padding)
         case Pool(_, size, stride):
@@ -85,14 +85,15 @@ class ByHand(nn.Module):
                 case Pool("max", size, stride):
                     x = md.max_pool2d(x, size, stride=stride)
                 case Dropout(rate):
-                    x = md.dropout(x, rate, training=True)
+                    x = md.dropout(x, rate, training=self.training)
                 case str():
                     x = getattr(md, layer)(x)
         return x
 
 
 def build(task: Task, settings: Settings, model: nn.Module | None = None) -> nn.Module:
-    model = model or nn.Sequential(*map(module, task.network.layers))
+    if model is None:
+        model = nn.Sequential(*map(module, task.network.layers))
     model.build(task.network.input_shape).to(settings.device)
     assign(model, task.weights)
     return model
@@ -132,8 +133,12 @@ def reader(settings: Settings) -> Callable[[md.Tensor], Any]:
 def train(task: Task, settings: Settings) -> Job:
     model, weights, read = build(task, settings), task.weights, reader(settings)
     step = trainer(model, task.network)
-    batches = [[md.Tensor(a, device=settings.device) for a in pair] for pair in task.batches]
-    parameters = list(model.parameters())
+    # Class numbers stay on the host, where the loss checks them.
+    batches = [
+        [md.Tensor(a, device=settings.device if a.dtype.kind == "f" else "cpu") for a in pair]
+        for pair in task.batches
+    ]
+    parameters = model.parameters()
     return Job(
         lambda i: step(*batches[i % len(batches)]),
         lambda loss: [loss.item(), *(parameter.numpy() for parameter in parameters)],
@@ -173,7 +178,7 @@ def differentiate(function: Callable[..., Any], arrays: Any, parameters: list[md
 
 def layer(task: Task, settings: Settings) -> Job:
     model = build(task, settings)
-    return differentiate(model, task.batches[0], list(model.parameters()))
+    return differentiate(model, task.batches[0], model.parameters())
 
 
 def expression(task: Task, settings: Settings) -> Job:
@@ -196,7 +201,7 @@ def fit_arrays(task: Task, settings: Settings) -> Job:
 
 
 def image_folder(task: Task) -> Any:
-    return md.data.image_folder(task.folder, task.network.input_shape[:2])
+    return data.image_folder(task.folder, task.network.input_shape[:2])
 
 
 def fit_folder(task: Task, settings: Settings) -> Job:
@@ -208,7 +213,7 @@ def loop_by_hand(task: Task, settings: Settings) -> Job:
     step = trainer(model, task.network)
 
     def epoch(_: int) -> None:
-        for x, y in md.data.batches(task.batches[0], task.batch_size, shuffle=True):
+        for x, y in data.batches(task.batches[0], task.batch_size, shuffle=True):
             step(x, y)
 
     return Job(epoch, lambda _: [], lambda: assign(model, task.weights))
@@ -216,6 +221,6 @@ def loop_by_hand(task: Task, settings: Settings) -> Job:
 
 def load_folder(task: Task, settings: Settings) -> Job:
     def count(_: int) -> int:
-        return sum(x.shape[0] for x, _ in md.data.batches(image_folder(task), task.batch_size))
+        return sum(x.shape[0] for x, _ in data.batches(image_folder(task), task.batch_size))
 
     return Job(count, lambda images: [images])

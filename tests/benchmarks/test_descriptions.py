@@ -1,0 +1,48 @@
+"""The benchmark's networks are the tutorials', and its generator is fixed and broad."""
+
+import hashlib
+
+import pytest
+
+from benchmarks import breadth
+from benchmarks.networks import NETWORKS, Conv, Pool, fresh_weights, output_shape, walk
+
+PUBLISHED = {
+    "horses": 40_165_409,
+    "cards": 510_964,
+    "flowers": 46_070_373,
+    "resnet18": 11_179_077,
+    "faces": 446_110,
+    "fashion": 1_579,
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_parameter_counts_are_the_tutorials(name):
+    assert sum(weight.size for weight in fresh_weights(NETWORKS[name])) == PUBLISHED[name]
+
+
+def draws(seed):
+    return [draw(seed) for draw in (breadth.networks, breadth.layers, breadth.expressions)]
+
+
+def test_a_seed_keeps_its_rows():
+    """Published results name a seed. A generator that drifts would change what they mean."""
+    assert hashlib.sha256(repr(draws(0)).encode()).hexdigest()[:16] == "e078ad7979b07fbb"
+    assert draws(1) != draws(0)
+
+
+def test_drawn_networks_are_classifiers_that_cover_every_option():
+    drawn = [pair for seed in range(4) for pair in breadth.networks(seed)]
+    assert {output_shape(net.layers, net.input_shape) for net, _ in drawn} == {(breadth.CLASSES,)}
+    assert {1, 256} <= {batch for _, batch in drawn}
+    layers = [pair for net, _ in drawn for pair in walk(net.layers, net.input_shape)]
+    convs = [(layer, shape[-1]) for layer, shape in layers if isinstance(layer, Conv)]
+    assert {conv.size for conv, _ in convs} == set(range(1, 8))
+    assert any(conv.stride > 1 for conv, _ in convs)
+    assert any(conv.dilation > 1 for conv, _ in convs)
+    assert any(1 < conv.groups < channels for conv, channels in convs)
+    assert any(1 < conv.groups == channels for conv, channels in convs)
+    assert any(conv.filters % 2 for conv, _ in convs)
+    assert any(isinstance(layer, Pool) and layer.stride < layer.size for layer, _ in layers)
+    assert any(layer == "batch_norm" for layer, _ in layers)
