@@ -1,6 +1,6 @@
 """minidl: a small, readable and fast deep-learning engine for convolutional networks."""
 
-from minidl import nn, optim
+from minidl import data, models, nn, optim, plots
 from minidl.autograd import no_grad
 from minidl.devices import set_threads, use_backend
 from minidl.errors import ShapeError
@@ -15,6 +15,7 @@ from minidl.ops.normalization import batch_norm
 from minidl.ops.pooling import avg_pool2d, max_pool2d
 from minidl.ops.shaping import concatenate, flatten, pad, stack
 from minidl.randomness import seed
+from minidl.saving import load, save
 from minidl.tensor import Tensor
 
 __all__ = [
@@ -28,19 +29,24 @@ __all__ = [
     "concatenate",
     "conv2d",
     "cross_entropy",
+    "data",
     "dense",
     "dropout",
     "flatten",
     "gradcheck",
     "im2col",
+    "load",
     "log_softmax",
     "max_pool2d",
+    "models",
     "mse",
     "nn",
     "no_grad",
     "optim",
     "pad",
+    "plots",
     "relu",
+    "save",
     "seed",
     "set_threads",
     "sigmoid",
