@@ -4,16 +4,14 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from minidl import randomness
 from minidl.data.dataset import ArrayDataset, Data, Dataset, as_dataset
 from minidl.data.pixels import Array
-
-if TYPE_CHECKING:
-    from minidl.tensor import Tensor
+from minidl.tensor import Tensor, adopt
+from minidl_kernels import buffers, threads
 
 
 class Batches:
@@ -21,6 +19,7 @@ class Batches:
 
     `augment` follows `shuffle` unless given. Each pass has its own order and augmentation, which
     derive from `seed`, or without one from `minidl.seed`. The last batch may be smaller.
+    Only `x` moves to `device`: the losses check labels on the CPU.
     """
 
     def __init__(
@@ -43,15 +42,13 @@ class Batches:
     def __len__(self) -> int:
         return -(-len(self.dataset) // self.batch_size)
 
-    def __iter__(self) -> Iterator[tuple["Tensor", "Tensor"]]:
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         key = 0
         if self.shuffle or self.augment:
             key = int(self.keys.integers(2**63)) if self.keys else randomness.new_key()
         return self._pass(key)
 
-    def _pass(self, key: int) -> Iterator[tuple["Tensor", "Tensor"]]:
-        from minidl.tensor import adopt
-
+    def _pass(self, key: int) -> Iterator[tuple[Tensor, Tensor]]:
         dataset, size, count = self.dataset, self.batch_size, len(self.dataset)
         order = np.random.default_rng(key).permutation(count) if self.shuffle else np.arange(count)
         groups = [order[start : start + size] for start in range(0, count, size)]
@@ -63,7 +60,7 @@ class Batches:
             inputs = (dataset.x[start : start + size] for start in range(0, count, size))
         for group in groups:
             x, y = adopt(next(inputs)), adopt(dataset.labels[group])
-            yield (x, y) if self.device is None else (x.to(self.device), y.to(self.device))
+            yield x if self.device is None else x.to(self.device), y
             del x, y  # so that the buffer can hold a later batch
 
 
@@ -71,8 +68,6 @@ batches = Batches
 
 
 def _empty(dataset: Dataset, count: int) -> Array:
-    from minidl_kernels import buffers
-
     return buffers.empty((count, *dataset.shape), np.float32)
 
 
@@ -103,7 +98,7 @@ class _Job:
         self.waiting = deque(range(len(indices)))
         self.errors: dict[int, BaseException] = {}
         self.process = os.getpid()
-        count = min(len(indices), os.cpu_count() or 1)
+        count = min(len(indices), threads.count())
         self.threads = [threading.Thread(target=self._work, name="minidl") for _ in range(count)]
         for thread in self.threads:
             thread.start()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from minidl.data import pixels as px
 from minidl.data.pixels import Array, Size
@@ -101,7 +101,7 @@ def _opened(source: Source) -> Iterator[Image.Image]:
 def _blame(name: object) -> Iterator[None]:
     try:
         yield
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError(f"cannot read {name}: damaged, or not a known picture format") from None
     except Exception as error:  # Pillow's decoders raise many types for a damaged file
         cause = " ".join(str(error).split()) or type(error).__name__
@@ -142,7 +142,7 @@ def _is_picture(path: Path) -> bool:
     with path.open("rb") as file:  # any other name: go by the first bytes
         try:
             _identify(file, "")
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             return False
         except Exception:  # it starts as a picture does, so decoding will report the trouble
             file.seek(0)

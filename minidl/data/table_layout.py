@@ -61,10 +61,10 @@ def find_layout(
         skip, names = next(titles), [""] * width
     else:
         skip, names = top + 1, rows[top]
-        if len(names) == width - 1 and len({row[0] for row in rows[skip:] if row}) == len(
-            rows[skip:]
-        ):
-            names = _over_row_names(names, rows[skip:])
+        names += [""] * (min(width, head[top][1].count(separator) + 1) - len(names))
+        firsts = {row[0] for row in rows[skip:] if row}
+        if len(names) == width - 1 and len(firsts) == len(rows) - skip:
+            names = ["", *names]  # R's write.table has no header cell over its row names
     if skip == len(rows):
         raise ValueError("it has a header but no rows")
     text = {
@@ -107,28 +107,24 @@ def _counts_up(values: list[float]) -> bool:
     return all(after == before + 1 for before, after in pairwise(values))
 
 
-def _over_row_names(names: list[str], rows: list[list[str]]) -> list[str]:
-    """R's write.table has no header cell over its row names, which count up unless they are text."""
-    values = _numbers([row[0] for row in rows if row], ",")
-    return ["", *names] if not values or (values[0] == 1 and _counts_up(values)) else names
-
-
 def _columns(
     keys: list[str], text: set[int], label: str | int | None, size: int | None
 ) -> tuple[int, list[int], bool]:
     """The label's column, the pixels' columns in order, and whether the first was a guess."""
     columns = list(range(len(keys)))
-    while any(keys) and len(columns) > 2 and ROW_NAMES.fullmatch(keys[columns[0]]):
-        if keys[columns[0]] == "x" and not keys[columns[0] + 2][-1:].isdigit():
-            break  # a feature; before numbered pixels, it is R's name for row names read back
-        del columns[0]
+    if any(key[-1:].isdigit() for key in keys):  # beside numbered pixels, these name the row
+        for end in 0, -1:
+            while len(columns) > 2 and ROW_NAMES.fullmatch(keys[columns[end]]):
+                del columns[end]
+    elif any(keys):
+        columns = [column for column in columns if keys[column] not in ("", "id")]
     numbered = [column for column in columns if keys[column][-1:].isdigit()]
     others = sorted({*columns} - {*numbered}) if len(numbered) > 3 else []
     chosen = _named_label(keys, label)
-    candidates = sorted(text.intersection(others or columns)) or others
+    candidates = others or sorted(text.intersection(columns))
     guessed = chosen is None and not candidates
     if chosen is None:
-        if len(candidates) > 1 or (guessed and keys[columns[0]].startswith(("pixel", "px"))):
+        if len(candidates) > 1 or (guessed and all(keys[c].startswith("pix") for c in columns)):
             raise ValueError("no column is called 'label': rename one, or pass label=its name")
         chosen = (candidates or columns)[0]
     pixels = [column for column in columns if column != chosen]

@@ -143,7 +143,7 @@ class RandomResizedCrop(RandomTransform):
     def _box(self, rows: int, columns: int, rng: Rng) -> px.Box:
         for _ in range(10):
             area = rows * columns * rng.uniform(*self.scale)
-            ratio = math.exp(rng.uniform(*map(math.log, self.ratio)))
+            ratio = math.exp(rng.uniform(math.log(self.ratio[0]), math.log(self.ratio[1])))
             height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < height <= rows and 0 < width <= columns:
                 top, left = rng.integers([rows - height + 1, columns - width + 1])
@@ -197,11 +197,11 @@ class ColorJitter(RandomTransform):
 
 def as_steps(steps: Any) -> tuple[Any, ...]:
     """None, one transform or a list of them, as a tuple."""
-    steps = () if steps is None else tuple(steps) if isinstance(steps, list | tuple) else (steps,)
+    steps = () if steps is None else steps if isinstance(steps, list | tuple) else (steps,)
     for step in steps:
         if isinstance(step, type) or not callable(step):
             raise TypeError(f"expected a transform, such as RandomFlip(), not {step!r:.60}")
-    return steps
+    return tuple(steps)
 
 
 def _check_range(name: str, value: float, high: float) -> None:
