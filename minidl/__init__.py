@@ -1,6 +1,6 @@
 """minidl: a small, readable and fast deep-learning engine for convolutional networks."""
 
-from minidl import data, models, nn, optim, plots
+from minidl import data, models, nn, optim, plots, training
 from minidl.autograd import no_grad
 from minidl.devices import set_threads, use_backend
 from minidl.errors import ShapeError
@@ -17,6 +17,7 @@ from minidl.ops.shaping import concatenate, flatten, pad, stack
 from minidl.randomness import seed
 from minidl.saving import load, save
 from minidl.tensor import Tensor
+from minidl.training import evaluate, fit, predict, profile, summary
 
 __all__ = [
     "Function",
@@ -32,6 +33,8 @@ __all__ = [
     "data",
     "dense",
     "dropout",
+    "evaluate",
+    "fit",
     "flatten",
     "gradcheck",
     "im2col",
@@ -45,6 +48,8 @@ __all__ = [
     "optim",
     "pad",
     "plots",
+    "predict",
+    "profile",
     "relu",
     "save",
     "seed",
@@ -52,6 +57,8 @@ __all__ = [
     "sigmoid",
     "softmax",
     "stack",
+    "summary",
     "tanh",
+    "training",
     "use_backend",
 ]

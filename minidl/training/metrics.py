@@ -1,0 +1,60 @@
+"""Loss and accuracy over many batches."""
+
+import math
+
+import numpy as np
+
+from minidl.tensor import Tensor
+from minidl.training.task import Task, picked_classes, true_classes
+from minidl_kernels import Array
+
+
+class Tally:
+    """`add` leaves its values on the device, so no step waits; `read` fetches them together."""
+
+    def __init__(self, task: Task) -> None:
+        self.classes = task.classes
+        self.confusion = np.zeros((task.classes or 0,) * 2, np.int64)
+        self.batches = self.samples = 0
+        self.total = 0.0
+        self.first_fault: int | None = None  # the first batch, from 1, with no finite loss
+        self.losses: list[Array] = []
+        self.sizes: list[int] = []
+        self.picked: list[Array] = []
+        self.truth: list[Array] = []
+
+    def add(self, loss: Tensor, output: Tensor, labels: Tensor) -> None:
+        if not isinstance(loss, Tensor) or loss.size != 1:
+            raise TypeError("the loss function must return a tensor of one number, the mean")
+        self.backend = output.backend
+        self.losses.append(loss.array.reshape(1))
+        self.sizes.append(len(output))
+        if self.classes:
+            self.picked.append(picked_classes(output))
+            self.truth.append(true_classes(labels.array, output))
+
+    def read(self) -> None:
+        if not self.sizes:
+            return
+        for loss, size in zip(self._fetch(self.losses).tolist(), self.sizes):
+            self.batches, self.samples = self.batches + 1, self.samples + size
+            self.total += loss * size  # a short last batch counts for less
+            if self.first_fault is None and not math.isfinite(loss):
+                self.first_fault = self.batches
+        if self.classes:
+            truth = np.concatenate(self.truth).astype(np.intp)
+            for label in truth[(truth < 0) | (truth >= self.classes)]:
+                raise ValueError(f"label {label} is not one of the {self.classes} classes")
+            np.add.at(self.confusion, (truth, self._fetch(self.picked).astype(np.intp)), 1)
+        self.losses, self.sizes, self.picked, self.truth = [], [], [], []
+
+    def _fetch(self, arrays: list[Array]) -> Array:
+        return self.backend.download(self.backend.xp.concatenate(arrays))
+
+    @property
+    def loss(self) -> float:
+        return self.total / self.samples
+
+    @property
+    def accuracy(self) -> float | None:
+        return float(self.confusion.trace() / self.confusion.sum()) if self.classes else None

@@ -1,0 +1,156 @@
+"""Where the time of a training step goes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidl import autograd, randomness
+from minidl.autograd import Node, Pending
+from minidl.nn import Module, observe
+from minidl.ops.windows import whole
+from minidl.tensor import Tensor, as_tensor
+from minidl.training.tables import format_table
+from minidl.training.task import run_model
+
+
+class LayerTime(NamedTuple):
+    name: str
+    kind: str
+    forward: float  # seconds, without those of the layers inside it
+    backward: float
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """Print it for a table. `forward` and `backward` are the whole model's, run as in training."""
+
+    layers: list[LayerTime]
+    forward: float
+    backward: float
+
+    def __repr__(self) -> str:
+        forward, backward = (sum(layer[i] for layer in self.layers) for i in (2, 3))  # type: ignore[misc]
+        rows = [["layer", "type", "forward ms", "backward ms", "share"]]
+        for name, kind, there, back in [*self.layers, ("layer by layer", "", forward, backward)]:
+            share = (there + back) / (forward + backward)
+            rows.append([name, kind, f"{there * 1e3:.2f}", f"{back * 1e3:.2f}", f"{share:.0%}"])
+        rows.append(["fused", "", f"{self.forward * 1e3:.2f}", f"{self.backward * 1e3:.2f}", ""])
+        note = "Each layer is timed on its own. Training runs neighbours together, as in 'fused'."
+        return f"{format_table(rows, text_columns=2)}\n{note}"
+
+
+def profile(model: Module, batch: Any, *, repeats: int = 5) -> Profile:
+    """Median times of each layer on `batch` (inputs, or an `(x, y)` pair), in training mode.
+
+    Deferred work is forced within the layer that asked for it. The model is left as it was.
+    """
+    x = as_tensor(batch[0] if isinstance(batch, tuple) else batch).to(model.device).detach()
+    if not all(module.built for module in model.modules()):
+        model.build(x.shape[1:])
+    runs = range(1 + whole(repeats, "repeats"))  # the first compiles kernels, and is dropped
+    with _undisturbed(model), model.in_mode(True), autograd.recording(True):
+        apart = [_Clock(model, by_layer=True).run(x) for _ in runs][1:]
+        fused = [_Clock(model, by_layer=False).run(x) for _ in runs][1:]
+
+    def times(clocks: list[_Clock], module: Module) -> tuple[float, float]:
+        return median(c.forward[module] for c in clocks), median(c.backward[module] for c in clocks)
+
+    names = {module: name for name, module in model.named_modules()}
+    layers = [
+        LayerTime(names.get(module, ""), type(module).__name__, *times(apart, module))
+        for module in apart[0].workers
+    ]
+    return Profile(layers, *times(fused, model))
+
+
+@contextmanager
+def _undisturbed(model: Module) -> Iterator[None]:
+    """Training mode draws dropout masks and moves BatchNorm's statistics."""
+    random = randomness.get_state()
+    constants = [(t, t.array) for t in model.state().values() if t.role == "constant"]
+    try:
+        yield
+    finally:
+        randomness.set_state(random)
+        for tensor, array in constants:
+            tensor.replace(array)
+
+
+class _Clock:
+    """One pass forward and back. Each stretch of time goes to the innermost module at work."""
+
+    def __init__(self, model: Module, by_layer: bool) -> None:
+        self.model, self.by_layer = model, by_layer
+        self.forward: dict[Module, float] = defaultdict(float)
+        self.backward: dict[Module, float] = defaultdict(float)
+        self.callers = [model]
+        self.workers: dict[Module, None] = {}  # those that computed something, in order
+        self.makers: dict[Node, Module] = {}
+
+    def run(self, x: Tensor) -> "_Clock":
+        self.backend, self.mark = x.backend, 0.0
+        self.lap()
+        with observe(self.time_call if self.by_layer else None):
+            output = run_model(self.model, x)
+        self.finish(output)
+        self.forward[self.model] += self.lap()
+        if output.node is not None:
+            self.walk_back(output.node, self.backend.upload(_slopes(output), output.dtype))
+        self.makers.clear()
+        return self
+
+    def lap(self) -> float:
+        self.backend.download(self.backend.empty((1,), np.float32))  # waits for a GPU's queue
+        previous, self.mark = self.mark, time.perf_counter()
+        return self.mark - previous
+
+    def finish(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            _ = value.array
+
+    def time_call(self, module: Module, inputs: tuple[Any, ...], call: Callable[..., Any]) -> Any:
+        self.hand_over(inputs)
+        self.callers.append(module)
+        known = len(self.workers)
+        output = call(*inputs)
+        self.hand_over(output if isinstance(output, tuple | list) else [output])
+        if len(self.workers) == known and len(module.modules()) == 1:
+            self.workers[module] = None  # a frozen layer leaves no node to show that it worked
+        self.callers.pop()
+        return output
+
+    def hand_over(self, values: Any) -> None:
+        """Charge the current module with `values`, and with the part of the graph behind them."""
+        module = self.callers[-1]
+        for value in values:
+            self.finish(value)
+        self.forward[module] += self.lap()
+        todo = [getattr(value, "node", None) for value in values]
+        while todo:
+            if (node := todo.pop()) and not node.is_leaf and node not in self.makers:
+                self.makers[node], self.workers[module] = module, None
+                todo += node.inputs
+        self.lap()
+
+    def walk_back(self, root: Node, grad: Any) -> None:
+        """A walk gives each node before running its op, so a lap belongs to the node before."""
+        users = {source: m for node, m in self.makers.items() for source in node.inputs}
+        module = self.model
+        self.lap()
+        for node, total in autograd.walk(root, grad):
+            self.backward[module] += self.lap()
+            module = self.makers.get(node) or users.get(node) or self.model
+            if isinstance(total, Pending):
+                total.compute()
+        self.backward[module] += self.lap()
+
+
+def _slopes(output: Tensor) -> Any:
+    """A stand-in for a loss's gradient. Equal values would cancel in a softmax."""
+    return np.random.default_rng(0).standard_normal(output.shape)

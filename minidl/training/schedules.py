@@ -1,0 +1,20 @@
+"""Learning-rate schedules: functions from the epoch, counted from 0, to its learning rate."""
+
+import math
+from collections.abc import Callable
+
+from minidl.ops.windows import whole
+
+Schedule = Callable[[int], float]
+
+
+def cosine(lr: float, epochs: int) -> Schedule:
+    """Half a cosine wave, from `lr` down to 0 just after the last epoch."""
+    whole(epochs, "epochs")
+    return lambda epoch: lr * (1 + math.cos(math.pi * min(epoch / epochs, 1))) / 2
+
+
+def step_decay(lr: float, every: int, factor: float = 0.1) -> Schedule:
+    """`lr`, multiplied by `factor` after each `every` epochs."""
+    whole(every, "every")
+    return lambda epoch: lr * factor ** (epoch // every)
