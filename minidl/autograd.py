@@ -5,19 +5,20 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 from minidl_kernels import Array, Backend, Shape
 
 
-class Pending(ABC):
+class Pending:
     """An array that is computed when first read. Only `ops/fusion.py` makes these."""
 
     shape: Shape
     dtype: Any
 
-    @abstractmethod
-    def compute(self) -> Array: ...
+    def compute(self) -> Array:
+        raise NotImplementedError
 
 
 Gradients = Sequence[Array | Pending | None]
@@ -89,7 +90,7 @@ def ancestors(root: Node) -> list[Node]:
             if source is not None and source not in found:
                 found.add(source)
                 todo.append(source)
-    return sorted(found, key=lambda node: node.time)
+    return sorted(found, key=attrgetter("time"))
 
 
 def walk(root: Node, grad: Array, *, free: bool = True) -> Iterator[tuple[Node, Array | Pending]]:
@@ -102,9 +103,8 @@ def walk(root: Node, grad: Array, *, free: bool = True) -> Iterator[tuple[Node, 
     grads: dict[Node, Array | Pending] = {root: grad}
     while nodes:
         node = nodes.pop()
-        if node not in grads:
+        if (total := grads.pop(node, None)) is None:
             continue
-        total = grads.pop(node)
         yield node, total
         if node.op is None:
             continue
@@ -116,6 +116,7 @@ def walk(root: Node, grad: Array, *, free: bool = True) -> Iterator[tuple[Node, 
             if source in grads:
                 share = node.op.backend.map(add, computed(grads[source]), computed(share))
             grads[source] = share
+        share = None  # or this frame would keep an array alive through the next op
         if free:
             node.free()
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from minidl.autograd import Gradients, Op
 from minidl.errors import ShapeError
+from minidl.storage import read_only
 from minidl.tensor import Tensor, apply, as_tensor
 from minidl_kernels import Array
 
@@ -26,6 +27,7 @@ class Function(ABC):
         y = Cube()(x)
 
     Each call works on its own copy of the instance, so one instance can be used many times.
+    After the first input, all but float arrays and tensors arrive as they were given.
     """
 
     @abstractmethod
@@ -39,14 +41,16 @@ class Function(ABC):
     def __call__(self, *inputs: Any) -> Tensor:
         if not inputs:
             raise TypeError(f"{type(self).__name__} needs at least one input")
-        return apply(_Checked(copy.copy(self)), as_tensor(inputs[0]), *inputs[1:])
+        fixed = {i: _snapshot(x) for i, x in enumerate(inputs) if i and not _is_float(x)}
+        rest = [None if i in fixed else x for i, x in enumerate(inputs)][1:]
+        return apply(_Checked(copy.copy(self), fixed), as_tensor(inputs[0]), *rest)
 
 
 class _Checked(Op):
     """Keeps a mistake in a user's op from reaching other tensors, or a kernel."""
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, fixed: dict[int, Any]) -> None:
+        self.function, self.fixed = function, fixed
 
     @property
     def name(self) -> str:
@@ -54,7 +58,8 @@ class _Checked(Op):
 
     def forward(self, *inputs: Any) -> Array:
         self.shapes, self.dtype = [np.shape(x) for x in inputs], inputs[0].dtype
-        return self.own(self.function.forward(*map(_read_only, inputs)), "forward")
+        arguments = [_read_only(self.fixed.get(i, x)) for i, x in enumerate(inputs)]
+        return self.own(self.function.forward(*arguments), "forward")
 
     def backward(self, grad: Array) -> Gradients:
         result = self.function.backward(_read_only(grad))
@@ -63,11 +68,8 @@ class _Checked(Op):
             raise ValueError(
                 f"{self.name}.backward gave {len(grads)} gradients for {len(self.shapes)} inputs"
             )
-        if result is not None:
-            pairs = zip(grads, self.needs)
-            grads = [
-                self.own(g, "backward") if need and g is not None else None for g, need in pairs
-            ]
+        pairs = zip(grads, self.needs)
+        grads = [self.own(g, "backward") if need and g is not None else None for g, need in pairs]
         for number, (share, shape) in enumerate(zip(grads, self.shapes)):
             if share is not None and share.shape != shape:
                 raise ShapeError(
@@ -83,9 +85,14 @@ class _Checked(Op):
         return array
 
 
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray) and value.dtype.kind == "f"
+
+
+def _snapshot(value: Any) -> Any:
+    return value.array if isinstance(value, Tensor) else copy.copy(value)
+
+
 def _read_only(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        value = value.view()
-        value.flags.writeable = False
-        return value
-    return copy.copy(value)  # arrays on a GPU have no such flag
+    """Arrays on a GPU have no such flag, so they are copied."""
+    return read_only(value) if isinstance(value, np.ndarray) else copy.copy(value)

@@ -25,6 +25,8 @@ def gradcheck(
     It works on float64 copies, and tries at most `samples` elements of each. Integer arrays, such
     as labels, are passed on as they are. Returns True, or raises AssertionError naming the element.
     """
+    if samples < 1:
+        raise ValueError(f"samples must be at least 1, not {samples}")
     state = randomness.get_state()
     arguments = [_widen(x) for x in inputs]
     checked = {f"input {i}": x for i, x in enumerate(arguments) if isinstance(x, Tensor)}
@@ -44,6 +46,8 @@ def gradcheck(
     try:
         with autograd.recording(True):
             output = run()
+        if not isinstance(output, Tensor):
+            raise TypeError(f"the function must return a tensor, not {type(output).__name__}")
         # Random weights turn any output into one number without letting errors cancel.
         weights = chance.standard_normal(output.shape)
         grads = _gradients(output, weights)

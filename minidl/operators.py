@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from minidl.autograd import Gradients, Op
 from minidl.errors import ShapeError
@@ -28,8 +29,10 @@ class Binary(Op):
     gradients: ClassVar[tuple[Formula, Formula]]  # (grad, a, b) -> the gradient of a; of b
 
     def forward(self, a: Any, b: Any) -> Array:
+        if a is None or b is None:
+            raise TypeError(f"{self.name} needs numbers, not None")
         self.shapes = getattr(a, "shape", ()), getattr(b, "shape", ())
-        if all(self.shapes) and self.shapes[0] != self.shapes[1]:
+        if self.shapes[0] != self.shapes[1] and all(self.shapes):
             check_broadcast(*self.shapes)
         self.keep(a, b)
         return self.backend.map(type(self).formula, a, b)
@@ -153,8 +156,8 @@ class Reduction(Op):
         self.axis, self.keepdims = axis, keepdims
 
     def forward(self, x: Array) -> Array:
-        chosen: Any = range(x.ndim) if self.axis is None else self.axis
-        self.axes: Shape = np.lib.array_utils.normalize_axis_tuple(chosen, x.ndim)
+        axis: Any = self.axis
+        self.axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
         y = self.reduce(x)
         self.x_shape, self.kept_shape = x.shape, y.shape
         return y if self.keepdims else y.squeeze(self.axes)
@@ -183,6 +186,8 @@ class Max(Reduction):
     """Equal maxima share the gradient."""
 
     def reduce(self, x: Array) -> Array:
+        if any(x.shape[axis] == 0 for axis in self.axes):
+            raise ShapeError(f"shape {x.shape} has no values to take the largest of")
         self.x, self.y = x, self.backend.max(x, self.axes)
         return self.y
 

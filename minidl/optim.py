@@ -13,7 +13,7 @@ import numpy as np
 
 from minidl.errors import ShapeError
 from minidl.ops import fusion
-from minidl.tensor import Tensor, adopt
+from minidl.tensor import Tensor, adopt, as_tensor
 from minidl_kernels import Array, Formula
 
 
@@ -23,9 +23,9 @@ class Optimizer(ABC):
 
     def __init__(self, params: Iterable[Tensor], lr: float) -> None:
         self.params = list({id(p): p for p in params}.values())
-        if not self.params or not all(isinstance(p, Tensor) and p.is_leaf for p in self.params):
+        if not self.params or not all(map(_is_weight, self.params)):
             raise ValueError(
-                "an optimizer needs leaf tensors to train, as model.parameters() gives"
+                "an optimizer needs float leaf tensors to train, as model.parameters() gives"
             )
         _check(math.inf, lr=lr)
         self.lr = lr
@@ -43,9 +43,11 @@ class Optimizer(ABC):
 
     def step(self) -> None:
         """Update every weight that has a gradient."""
+        _check(math.inf, lr=self.lr)
         for index, param in enumerate(self.params):
             if param.grad is not None:
-                self._update(index, param, param.grad.to(param.device, dtype=param.dtype))
+                grad = as_tensor(param.grad, like=param).to(param.device, dtype=param.dtype)
+                self._update(index, param, grad)
 
     def _update(self, index: int, param: Tensor, grad: Tensor) -> None:
         if grad.shape != param.shape:
@@ -60,14 +62,18 @@ class Optimizer(ABC):
 
     def _state(self, index: int, param: Tensor) -> list[Array]:
         """Made on first use, and kept with the weight if that moves to another device."""
+        shape, device, dtype = param.shape, param.device, param.dtype
         state = self.state[index] or [
-            adopt(param.backend.full(param.shape, value, param.dtype), param.device)
-            for value in self.initial_state
+            adopt(param.backend.full(shape, value, dtype), device) for value in self.initial_state
         ]
-        if [slot.shape for slot in state] != [param.shape] * len(self.initial_state):
-            raise ShapeError(f"the optimizer's state does not fit a weight of shape {param.shape}")
-        self.state[index] = [slot.to(param.device, dtype=param.dtype) for slot in state]
-        return [slot.own_storage() for slot in self.state[index]]
+        if [slot.shape for slot in state] != [shape] * len(self.initial_state):
+            raise ShapeError(f"the optimizer's state does not fit a weight of shape {shape}")
+        self.state[index] = state = [slot.to(device, dtype=dtype) for slot in state]
+        return [slot.own_storage() for slot in state]
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_leaf and value.dtype.kind == "f"
 
 
 def _check(limit: float, **values: float) -> None:

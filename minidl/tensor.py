@@ -1,8 +1,6 @@
 """Tensor: an array that remembers how it was computed."""
 
 import copy
-import math
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Self
@@ -14,10 +12,10 @@ from minidl import autograd, operators
 from minidl.autograd import Node, Op, Pending
 from minidl.devices import backend_for
 from minidl.errors import ShapeError
-from minidl_kernels import Array, Backend, Shape
+from minidl.storage import Device, Storage, choose_dtype
+from minidl_kernels import Array, Shape
 
 Axis = int | Iterable[int] | None
-Device = str
 
 
 class Probabilities(NamedTuple):
@@ -40,18 +38,18 @@ def _comparison(compare: np.ufunc) -> Callable[["Tensor", Any], Any]:
     def method(a: "Tensor", b: Any) -> Any:
         if b is None or isinstance(b, str):
             return NotImplemented
-        return adopt(a.backend.map(compare, a.array, as_tensor(b, like=a).array), a.device)
+        b = as_tensor(b, like=a).to(a.device)
+        operators.check_broadcast(a.shape, b.shape)
+        return adopt(a.backend.xp.asarray(compare(a.array, b.array)), a.device)
 
     return method
 
 
-class Tensor:
+class Tensor(Storage):
     """An n-dimensional array with a gradient. It copies `data`; floats become float32."""
 
     __array_ufunc__ = None  # makes `array + tensor` come here, instead of dropping the graph
 
-    _value: Array | Pending  # never written to while anybody else can see it
-    device: Device
     node: Node | None = None  # None if no gradient is wanted
     grad: "Tensor | None" = None
     role: Literal["parameter", "constant", "result"] = "result"
@@ -66,69 +64,11 @@ class Tensor:
         device: Device | None = None,
     ) -> None:
         values = np.asarray(data)
-        self.device = device or (data.device if isinstance(data, Tensor) else "cpu")
-        self._value = self.backend.upload(values, _choose_dtype(values, dtype, requires_grad))
+        device = device or (data.device if isinstance(data, Tensor) else "cpu")
+        dtype = "float32" if dtype is None and requires_grad else dtype
+        super().__init__(values, choose_dtype(values.dtype, dtype), device)
         self.role = "constant"
         self.requires_grad = requires_grad
-
-    # Reading
-
-    @property
-    def array(self) -> Array:
-        """The device's own array, for ops to read."""
-        self._value = value = autograd.computed(self._value)
-        return value
-
-    @property
-    def backend(self) -> Backend:
-        return backend_for(self.device)
-
-    @property
-    def shape(self) -> Shape:
-        return self._value.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._value.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def numpy(self) -> Array:
-        """The values as of now: read-only, and they never change later."""
-        view = self.backend.download(self.array).view()
-        view.flags.writeable = False
-        return view
-
-    def item(self) -> Any:
-        if self.size != 1:
-            raise ShapeError(f"only a tensor of one element is a number, not shape {self.shape}")
-        return self.numpy().item()
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        return np.array(self.numpy(), dtype, copy=copy)
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __bool__(self) -> bool:
-        return bool(self.item())
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else str(self)
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("a tensor of shape () has no length")
-        return self.shape[0]
 
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[i] for i in range(len(self)))
@@ -208,21 +148,13 @@ class Tensor:
     def replace(self, array: Array, device: Device | None = None) -> None:
         """Make `array` this leaf's storage. Graphs that used the old values become stale."""
         self._value, self.device, self.probabilities = array, device or self.device, None
-        if self.node:
+        if self.node is not None:
             self.node.fault = (
                 "a weight has changed since the forward pass: call backward before the "
                 "optimizer's step or `assign`"
             )
             self.node = Node(array.shape, array.dtype)
             self.retain_grad()
-
-    def own_storage(self) -> Array:
-        """Its array, safe to change in place: copied first if anybody else can see it."""
-        shared, array = _references(self) > _UNSHARED, self.array
-        if shared or isinstance(array.base, type(array)) or not array.flags.c_contiguous:
-            self._value = self.backend.empty(self.shape, self.dtype)
-            self._value[...] = array
-        return self.array
 
     def _fit(self, values: Any) -> Array:
         fitted = Tensor(values, dtype=self.dtype, device=self.device)
@@ -239,17 +171,19 @@ class Tensor:
                 raise RuntimeError("change a leaf that requires gradients under md.no_grad()")
             self.replace(result.array.astype(self.dtype, copy=False))
             return self
-        if self.node and self.node.owner() is self:
-            del self.node.owner
+        if self.node and self.node.owner() is self and result.node:
+            del self.node.owner  # a retained gradient follows the tensor to its new values
+            result.node.owner = weakref.ref(self)
         self._value, self.node, self.probabilities = result.array, result.node, result.probabilities
         return self
 
     def to(self, device: Device | None = None, *, dtype: DTypeLike | None = None) -> "Tensor":
         """These values on another device, or as another type."""
-        device, dtype = device or self.device, _choose_dtype(self, dtype or self.dtype, False)
-        if (device, dtype) == (self.device, self.dtype):
+        device = device or self.device
+        if device == self.device and (dtype is None or self.dtype == dtype):
             return self
-        source = self if dtype.kind == "f" else self.detach()
+        dtype = choose_dtype(self.dtype, self.dtype if dtype is None else dtype)
+        source = self if dtype.kind == "f" else adopt(self.array, self.device)
         result = apply(operators.Move(backend_for(device), dtype), source)
         result.device = device
         return result
@@ -350,25 +284,26 @@ def apply(op: Op, *inputs: Any) -> Tensor:
     operands = prepare(op, inputs)
     result = record(op, op.forward(*arrays_of(operands)), operands)
     if op.rearranges or op.mixes:
-        result.probabilities = _follow(op, [x for x in operands if isinstance(x, Tensor)])
+        result.probabilities = _follow(op, operands)
     return result
 
 
 def prepare(op: Op, inputs: Sequence[Any]) -> list[Any]:
     """Bring inputs to one device and one float type, and tell `op` what is wanted of it."""
-    first = next((x for x in inputs if isinstance(x, Tensor)), None)
-    operands: list[Any] = [_operand(x, first) for x in inputs]
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    device, dtype = tensors[0].device, tensors[0].dtype
-    if any(x.device != device for x in tensors):
-        places = " and ".join(sorted({x.device for x in tensors}))
-        raise ValueError(f"{op.name} got tensors on {places}: move them to one device with .to()")
-    if not op.rearranges and (dtype.kind != "f" or any(x.dtype != dtype for x in tensors)):
-        widest = "float64" if any(x.dtype == np.float64 for x in tensors) else "float32"
-        operands = [x.to(dtype=widest) if isinstance(x, Tensor) else x for x in operands]
-    op.backend, recording = backend_for(device), autograd.mode.recording
-    op.needs = tuple(recording and getattr(x, "node", None) is not None for x in operands)
-    return operands
+    for first in inputs:
+        if isinstance(first, Tensor):
+            break
+    device, dtype, recording = first.device, first.dtype, autograd.mode.recording
+    operands, needs, alike = [], [], dtype.kind == "f" or op.rearranges
+    for x in inputs:
+        x = x if isinstance(x, Tensor) else _operand(x, first)
+        is_tensor = isinstance(x, Tensor)
+        if is_tensor and x is not first and (x.device != device or x.dtype != dtype):
+            alike = False
+        operands.append(x)
+        needs.append(recording and is_tensor and x.node is not None)
+    op.backend, op.needs = backend_for(device), tuple(needs)
+    return operands if alike else _promote(op, operands)
 
 
 def arrays_of(operands: Sequence[Any]) -> list[Any]:
@@ -387,32 +322,32 @@ def record(
     return result
 
 
-def _operand(value: Any, like: Tensor | None) -> Any:
-    if value is None or isinstance(value, Tensor):
-        return value
-    if like is not None and isinstance(value, int | float | np.integer | np.floating):
+def _operand(value: Any, like: Tensor) -> Any:
+    if isinstance(value, (float, int, np.floating, np.integer)):
         return float(value)  # a Python float takes on the array's precision
-    return as_tensor(value, like)
+    return None if value is None else as_tensor(value, like)
 
 
-def _follow(op: Op, inputs: list[Tensor]) -> Probabilities | None:
-    trail = inputs[0].probabilities
-    if trail is None or any(x.probabilities is None for x in inputs):
+def _promote(op: Op, operands: list[Any]) -> list[Any]:
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if len(devices := {x.device for x in tensors}) > 1:
+        places = " and ".join(sorted(devices))
+        raise ValueError(f"{op.name} got tensors on {places}: move them to one device with .to()")
+    widest = "float64" if any(x.dtype == np.float64 for x in tensors) else "float32"
+    return [x.to(dtype=widest) if isinstance(x, Tensor) else x for x in operands]
+
+
+def _follow(op: Op, operands: list[Any]) -> Probabilities | None:
+    """The result's trail, if all the tensors it came from were probabilities."""
+    trail = None
+    for x in operands:
+        if isinstance(x, Tensor) and (trail := x.probabilities) is None:
+            break
+    if trail is None:
         return None
     if op.rearranges:
         return trail._replace(steps=(*trail.steps, copy.copy(op)))
     return Probabilities(trail.function, None)
-
-
-def _choose_dtype(values: Any, asked: DTypeLike | None, requires_grad: bool) -> np.dtype[Any]:
-    if values.dtype.kind not in "biuf":
-        raise TypeError(f"a tensor holds real numbers, not values of type {values.dtype}")
-    if asked is None:
-        asked = "float32" if values.dtype.kind == "f" or requires_grad else values.dtype.name
-    dtype = np.dtype(asked)
-    if not dtype.isnative or (dtype.kind not in "biu" and dtype not in (np.float32, np.float64)):
-        raise TypeError(f"dtype must be float32, float64, an integer type or bool, not {dtype}")
-    return dtype
 
 
 def _integers(values: Any) -> Shape:
@@ -422,20 +357,13 @@ def _integers(values: Any) -> Shape:
 
 def _index_part(part: Any) -> Any:
     """Arrays are copied: the backward pass reads them, and the caller may change them first."""
-    if not isinstance(part, Tensor) and not np.iterable(part):
+    if not isinstance(part, Tensor | np.ndarray | Sequence):
         return part
     positions = np.array(part)
-    return positions if positions.size else positions.astype(np.intp)
+    return positions.astype(np.intp) if isinstance(part, Sequence) and not part else positions
 
 
 def _rebuild(values: Array, device: Device, requires_grad: bool, role: Any) -> Tensor:
     tensor = Tensor(values, requires_grad=requires_grad, dtype=values.dtype, device=device)
     tensor.role = role
     return tensor
-
-
-def _references(tensor: Tensor) -> int:
-    return sys.getrefcount(tensor._value)
-
-
-_UNSHARED = _references(adopt(np.empty(1)))  # measured, because Python versions count differently

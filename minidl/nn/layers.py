@@ -17,7 +17,7 @@ from minidl.ops.dense import dense
 from minidl.ops.dropout import check_rate, dropout
 from minidl.ops.normalization import batch_norm
 from minidl.ops.pooling import avg_pool2d, max_pool2d
-from minidl.ops.windows import Padding, Size, check_images, pair, whole, window_over
+from minidl.ops.windows import NCHW, Padding, Size, check_images, margins, pair, whole, window_over
 from minidl.tensor import Tensor, as_tensor
 from minidl_kernels import Array, Shape
 
@@ -94,9 +94,14 @@ class Conv2D(Weighted):
         self.stride, self.padding, self.dilation = stride, padding, dilation
         self.groups, self.use_bias = whole(groups, "groups"), use_bias
         self.activation, self.init = check_activation(activation), initializers.check(init)
+        _check_steps(padding, stride=stride, dilation=dilation)
+        if self.filters % self.groups:
+            raise ValueError(f"{filters} filters do not divide into {groups} groups")
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.built:
+            x = as_tensor(x)
+            _refuse_channels_first(x)
             self.create(x, initializers.draw(self.init, self.weight_shape(x.shape)), self.use_bias)
         y = conv2d(
             x,
@@ -116,6 +121,21 @@ class Conv2D(Weighted):
         return (*self.kernel_size, x_shape[3] // self.groups, self.filters)
 
 
+def _check_steps(padding: Padding, **steps: Size) -> None:
+    """So that a mistake is reported on the line that makes the layer."""
+    margins(padding)
+    for name, value in steps.items():
+        pair(value, name)
+
+
+def _refuse_channels_first(x: Tensor) -> None:
+    """A first layer would take (batch, 3, 32, 32) for images 3 pixels high, and learn nonsense."""
+    if x.role == "constant" and x.ndim == 4:  # deeper in a network such shapes are real
+        _, first, height, width = x.shape
+        if (first in (1, 3) and height == width >= 8) or (first == 3 and min(height, width) >= 16):
+            raise ShapeError(f"got images of shape {x.shape}{NCHW}")
+
+
 class Dense(Weighted):
     """`units` weighted sums of the whole input."""
 
@@ -132,6 +152,7 @@ class Dense(Weighted):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.built:
+            x = as_tensor(x)
             shape = (_channels(x), self.units)
             self.create(x, initializers.draw(self.init, shape), self.use_bias)
         return ACTIVATIONS[self.activation](dense(x, self.weight, self.bias))
@@ -147,6 +168,7 @@ class BatchNorm(Weighted):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.built:
+            x = as_tensor(x)
             self.create(x, np.ones(_channels(x)))
             self.running_mean = Tensor(np.zeros(_channels(x)), device=x.device)
             self.running_var = Tensor(np.ones(_channels(x)), device=x.device)
@@ -164,6 +186,7 @@ def _channels(x: Tensor) -> int:
 class Pool2D(Layer):
     def __init__(self, size: Size, *, stride: Size | None = None, padding: Padding = 0) -> None:
         self.size, self.stride, self.padding = pair(size, "size"), stride, padding
+        _check_steps(padding, stride=size if stride is None else stride)
 
 
 class MaxPool2D(Pool2D):

@@ -50,7 +50,7 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        inputs = tuple(self._as_input(x) for x in inputs)
+        inputs = tuple(map(self._as_input, inputs))
         try:
             if _watch.observer is None:
                 return self.forward(*inputs, **options)
@@ -61,10 +61,10 @@ class Module:
 
     def _as_input(self, x: Any) -> Any:
         if isinstance(x, np.ndarray):
-            wide = any(t.dtype == np.float64 for t in self.state().values()) and x.dtype.kind == "f"
+            wide = x.dtype == np.float64 and any(t.dtype == x.dtype for t in self.state().values())
             x = Tensor(x, dtype="float64" if wide else None, device=self.device)
         expected = self.input_shape
-        if isinstance(x, Tensor) and expected and len(expected) == 3:
+        if expected and len(expected) == 3 and isinstance(x, Tensor):
             height, width, channels = expected
             if x.shape[1:] == (channels, height, width) != expected:
                 raise ShapeError(f"expected images of shape {expected}, got {x.shape}{NCHW}")
@@ -78,9 +78,10 @@ class Module:
 
     def build(self, input_shape: Sequence[int]) -> Self:
         """Create the weights for examples of this shape, by passing a blank one through."""
+        if not np.iterable(input_shape):
+            raise TypeError(f"input_shape must be a tuple of sizes, not {input_shape!r}")
         shape = tuple(whole(length, "input_shape") for length in input_shape)
         with self.evaluating(), use_backend("reference"), observe(None):  # compiles no kernel
-            self.input_shape = None
             self(np.zeros((1, *shape), np.float32))
         self.input_shape = shape
         return self

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from minidl import autograd
 from minidl.autograd import Gradients, Op
 from minidl.errors import ShapeError
 from minidl.ops.activations import logistic
@@ -22,10 +21,10 @@ class CrossEntropy(Op):
         return _total(self, self.backend.map(_surprise, self.log_p, targets), self.rows)
 
     def backward(self, grad: Array) -> Gradients:
-        scale = grad / self.rows
+        scale = self.backend.xp.asarray(grad / self.rows)
         return [
             self.backend.map(_softmax_error, self.log_p, self.targets, scale),
-            -self.log_p * scale if self.needs[1] else None,
+            self.backend.map(_label_error, self.log_p, scale) if self.needs[1] else None,
         ]
 
 
@@ -46,15 +45,19 @@ class BinaryCrossEntropy(Op):
         return _total(self, terms, logits.size)
 
     def backward(self, grad: Array) -> Gradients:
-        scale = grad / self.logits.size
+        scale = self.backend.xp.asarray(grad / self.logits.size)
         return [
             self.backend.map(_sigmoid_error, self.logits, self.targets, scale),
-            -self.logits * scale if self.needs[1] else None,
+            self.backend.map(_label_error, self.logits, scale) if self.needs[1] else None,
         ]
 
 
 def _sigmoid_error(logit: Any, target: Any, scale: Any) -> Any:
     return (logistic(logit) - target) * scale
+
+
+def _label_error(score: Any, scale: Any) -> Any:
+    return -score * scale
 
 
 def _total(op: Op, terms: Array, count: int) -> Array:
@@ -139,13 +142,13 @@ def _logits(scores: Tensor, function: str) -> Tensor:
     if source != function:
         other = "binary_cross_entropy" if source == "sigmoid" else "cross_entropy"
         raise ValueError(f"these scores come from {source}: use {other}, or end with {function}")
-    if logits is None or (function == "softmax" and not _keeps_rows(logits, steps)):
+    lost = logits is not None and scores.requires_grad and not logits.requires_grad
+    if logits is None or lost or (function == "softmax" and not _keeps_rows(logits, steps)):
         raise ValueError(
             f"these scores were changed after {function}, so their logits are lost: "
             f"pass the logits, or the output of {function} as it is"
         )
-    with autograd.recording(autograd.mode.recording and scores.requires_grad):
-        return _replay(steps, logits) if scores.requires_grad else _replay(steps, logits).detach()
+    return _replay(steps, logits if scores.requires_grad else logits.detach())
 
 
 def _replay(steps: tuple[Op, ...], x: Tensor) -> Tensor:

@@ -51,9 +51,10 @@ def avg_pool2d(x: Any, size: Size, *, stride: Size | None = None, padding: Paddi
 
 def _pool_window(shape: Shape, size: Size, stride: Size | None, padding: Padding) -> Window:
     window = window_over(shape, size, size if stride is None else stride, padding, 1)
-    if any(max(window.before[i], window.after[i]) > window.size[i] // 2 for i in (0, 1)):
+    (height, width), (top, left), (bottom, right) = window.size, window.before, window.after
+    if max(top, bottom) > height // 2 or max(left, right) > width // 2:
         raise ShapeError(
-            f"padding {padding} is more than half of the {window.size[0]}x{window.size[1]} "
-            f"window, over images of shape {shape}"
+            f"padding {padding} is more than half of the {height}x{width} window, "
+            f"over images of shape {shape}"
         )
     return window

@@ -69,7 +69,7 @@ def pad(x: Any, widths: Any, *, value: float = 0) -> Tensor:
         raise ValueError(f"widths must be whole numbers from 0, not {widths!r}")
     if table.shape not in [(), (2,), (1, 2), (x.ndim, 2)]:
         raise ShapeError(f"widths {widths!r} do not give (before, after) for shape {x.shape}")
-    return apply(Pad(np.broadcast_to(table, (x.ndim, 2)).tolist(), value), x)
+    return apply(Pad(np.broadcast_to(table, (x.ndim, 2)).tolist(), float(value)), x)
 
 
 def flatten(x: Any) -> Tensor:
