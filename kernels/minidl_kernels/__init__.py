@@ -21,10 +21,12 @@ __all__ = [
 @cache
 def get_backend(name: str) -> Backend:
     """Each back end is imported on first use, so that nobody pays for Numba or CuPy unasked."""
-    if name in ("reference", "cpu", "im2col"):
+    if name == "reference":
         from minidl_kernels.reference import ReferenceBackend
 
-        backend = ReferenceBackend()
-        backend.fuses = name == "cpu"
-        return backend
+        return ReferenceBackend()
+    if name in ("cpu", "im2col"):
+        from minidl_kernels.cpu.backend import CpuBackend, Im2colBackend
+
+        return CpuBackend() if name == "cpu" else Im2colBackend()
     raise ValueError(f"unknown back end {name!r}: choose reference, im2col, cpu or cuda")

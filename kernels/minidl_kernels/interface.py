@@ -4,8 +4,10 @@ Images are (batch, height, width, channels). Arguments have been checked by the 
 floats of one call share a type. Inputs may be strided views and are never written to.
 """
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -19,7 +21,8 @@ Array = NDArray[Any]  # or its CuPy twin
 Shape = tuple[int, ...]
 
 # Elementwise arithmetic, written with operators and NumPy's functions (see `tracing.py`).
-# A back end may call it on whole arrays, or compile it into one pass over them.
+# A back end may call it on whole arrays, or compile it into one pass over them. It is compiled once
+# per function object, so define it once and pass whatever varies as an argument.
 Formula = Callable[..., Any]
 
 
@@ -40,10 +43,34 @@ class ConvBlock(NamedTuple):
     pool: Window | None
 
 
+@cache
+def flushing(rule: Formula) -> Formula:
+    """An update rule that also zeroes any state smaller than one last argument.
+
+    A decaying average would otherwise become subnormal, which many CPUs compute very slowly.
+    """
+
+    def formula(*arguments: Any) -> Any:
+        weight, *state = rule(*arguments[:-1])
+        return weight, *(np.where(abs(value) < arguments[-1], 0, value) for value in state)
+
+    return formula
+
+
 class Backend(ABC):
     device = "cpu"
     xp: ModuleType = np  # the namespace of its arrays
     fuses = False  # whether the fused kernels below are worth calling
+
+    def describe(self) -> dict[str, str]:
+        """The hardware and libraries that it runs on."""
+        return {"numpy": np.__version__}
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """How long the device takes over `work`."""
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
 
     # Memory
 
@@ -91,11 +118,11 @@ class Backend(ABC):
         """The mean and the variance of each channel."""
         count = x.size // x.shape[-1]
         mean = self.bias_grad(x) / count
-        (squares,) = self.channel_sums(lambda x, mean: [(x - mean) * (x - mean)], x, mean)
+        (squares,) = self.channel_sums(_squared_distance, x, mean)
         return mean, squares / count
 
     def bias_grad(self, grad: Array) -> Array:
-        return self.channel_sums(lambda grad: [grad], grad)[0]
+        return self.channel_sums(_itself, grad)[0]
 
     @np.errstate(all="ignore")
     def log_softmax(self, x: Array) -> Array:
@@ -113,11 +140,11 @@ class Backend(ABC):
         state: Sequence[Array],
         settings: Sequence[float],
     ) -> None:
-        """In place: `weight, *state = rule(weight, grad, *state, *settings)`. All are C-ordered."""
-        weight[...], *new_state = rule(weight, grad, *state, *settings)
-        for old, new in zip(state, new_state):
-            # A decaying average would become subnormal, which many CPUs compute slowly.
-            old[...] = self.xp.where(abs(new) < np.finfo(old.dtype).tiny, 0, new)
+        """In place: `weight, *state = rule(weight, grad, *state, *settings)`, C-ordered both."""
+        tiny = float(np.finfo(weight.dtype).tiny)
+        results = flushing(rule)(weight, grad, *state, *settings, tiny)
+        for old, new in zip([weight, *state], results):
+            old[...] = new
 
     @abstractmethod
     def dropout(self, x: Array, rate: float, key: int) -> Array:
@@ -177,22 +204,27 @@ class Backend(ABC):
             y, winners = self.max_pool(y, block.pool)
         return self.map(block.activation.forward, y) if block.activation else y, winners
 
-    def pooled_conv_grads(
+    def conv_block_grads(
         self,
         grad: Array,
-        winners: Array,
+        y: Array,
+        winners: Array | None,
         x: Array,
         w: Array,
         block: ConvBlock,
         needs: Sequence[bool],
-    ) -> tuple[Array | None, Array | None]:
-        """From the gradient of a block's pooled values to those of `x` and `w`, where needed."""
-        window, groups, _, pool = block
-        assert pool
-        grad = self.max_pool_grad(grad, winners, window.output_shape(x.shape, w.shape[3]), pool)
+    ) -> Sequence[Array | None]:
+        """The gradients of `x`, `w` and the bias, at least where they are needed."""
+        window, groups, activation, pool = block
+        if activation:
+            grad = self.map(activation.backward, grad, y)
+        bias_grad = self.bias_grad(grad) if needs[2] else None
+        if pool and winners is not None:
+            grad = self.max_pool_grad(grad, winners, window.output_shape(x.shape, w.shape[3]), pool)
         return (
             self.conv2d_input_grad(grad, w, x.shape, window, groups) if needs[0] else None,
             self.conv2d_weight_grad(grad, x, window, groups) if needs[1] else None,
+            bias_grad,
         )
 
     def update_from_factors(
@@ -205,3 +237,11 @@ class Backend(ABC):
     ) -> None:
         """`update` with the gradient `factors[0].T @ factors[1]`."""
         self.update(rule, weight, self.matmul(factors[0].T, factors[1]), state, settings)
+
+
+def _itself(x: Any) -> Any:
+    return [x]
+
+
+def _squared_distance(x: Any, mean: Any) -> Any:
+    return [(x - mean) * (x - mean)]

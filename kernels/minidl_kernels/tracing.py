@@ -14,6 +14,7 @@ from minidl_kernels.interface import Formula
 
 ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "where")
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+LOGIC = ("bitwise_and", "bitwise_or", "invert")
 FUNCTIONS = ("absolute", "sign", "sqrt", "exp", "log", "tanh")
 
 Step = tuple[Any, ...]  # ("input", 0), ("constant", 0.5), or ("add", a step, another step)
@@ -43,8 +44,8 @@ class Symbol(NDArrayOperatorsMixin):
     def _record(self, name: str, operands: tuple[Any, ...]) -> "Symbol":
         if name == "power" and isinstance(operands[1], int) and operands[1] == 2:
             name, operands = "multiply", (self, self)
-        if name not in ARITHMETIC + COMPARISONS + FUNCTIONS:
-            known = ", ".join(ARITHMETIC + COMPARISONS + FUNCTIONS)
+        if name not in ARITHMETIC + COMPARISONS + LOGIC + FUNCTIONS:
+            known = ", ".join(ARITHMETIC + COMPARISONS + LOGIC + FUNCTIONS)
             raise TypeError(f"a formula cannot use np.{name}; it can use {known}")
         return Symbol(self.steps, name, *(_position(self.steps, value) for value in operands))
 
@@ -61,3 +62,13 @@ def trace(formula: Formula, arguments: int) -> Program:
     results = results if isinstance(results, tuple | list) else [results]
     positions = tuple(_position(steps, result) for result in results)
     return Program(tuple(steps), positions)
+
+
+@lru_cache(maxsize=1024)
+def is_traceable(formula: Formula, arguments: int) -> bool:
+    """Whether a formula uses only what can be compiled, and gives numbers rather than truths."""
+    try:
+        program = trace(formula, arguments)
+    except TypeError:
+        return False
+    return all(program.steps[i][0] not in COMPARISONS + LOGIC for i in program.results)

@@ -26,15 +26,8 @@ class Block(Op):
         return self.y
 
     def backward(self, grad: Array) -> Gradients:
-        backend, x, w, needs = self.backend, self.x, self.w, self.needs
-        window, groups, activation, _ = self.block
-        if activation:
-            grad = backend.map(activation.backward, grad, self.y)
-        db = backend.bias_grad(grad) if needs[2] else None
-        if self.winners is not None:
-            return [*backend.pooled_conv_grads(grad, self.winners, x, w, self.block, needs), db]
-        dx = backend.conv2d_input_grad(grad, w, x.shape, window, groups) if needs[0] else None
-        return [dx, backend.conv2d_weight_grad(grad, x, window, groups) if needs[1] else None, db]
+        saved = self.y, self.winners, self.x, self.w
+        return self.backend.conv_block_grads(grad, *saved, self.block, self.needs)
 
 
 class Link(Pending):

@@ -45,6 +45,11 @@ class BatchNorm(Op):
         return [dx, weight_grad, bias_grad]
 
 
+def check_settings(momentum: float, eps: float) -> None:
+    if not (0 <= momentum <= 1 and eps > 0):
+        raise ValueError(f"momentum must be in 0..1 and eps above 0, not {momentum} and {eps}")
+
+
 def batch_norm(
     x: Any,
     weight: Any,
@@ -61,6 +66,7 @@ def batch_norm(
     In training it uses the batch's statistics, and moves the running ones, if given, towards
     them. Otherwise it uses the running ones.
     """
+    check_settings(momentum, eps)
     x = as_tensor(x, like=weight if isinstance(weight, Tensor) else None)
     x = x if x.dtype.kind == "f" else x.to(dtype="float32")
     weight, bias = as_tensor(weight, like=x), as_tensor(bias, like=x)

@@ -1,0 +1,1 @@
+"""Numba kernels, vectorised for the host. `backend.py` is the way in."""

@@ -1,0 +1,62 @@
+"""Compile a function once per machine.
+
+Numba's cache notices edits only to the function's own file, and two processes that add variants
+to one index can mix them up. So every variant is compiled under a name of its own, which holds a
+hash of all the kernel sources and of what sets that variant apart.
+"""
+
+import contextlib
+import hashlib
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+
+from minidl_kernels.cpu import target
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+_PACKAGE = Path(__file__).parents[1]
+_SOURCES = _digest(
+    [path.read_bytes() for path in sorted([*_PACKAGE.glob("*.py"), *_PACKAGE.glob("cpu/*.py")])]
+)
+
+
+def compile_cached(compiler: Callable[..., Any], function: Any, variant: Any) -> Any:
+    """`compiler(cache=...)(function)`, from the cache if it is there."""
+    machine = target.FEATURES, target.VECTOR_BYTES, target.TILE_VECTORS, numba.config.CPU_NAME
+    twin = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    twin.__qualname__ = f"{function.__name__}_minidl_{_SOURCES}_{_digest(variant, machine)}"
+    folder = _folder()
+    if folder and not any(folder.glob(f"*{twin.__qualname__}*")):
+        _announce(folder)
+    return compiler(cache=folder is not None)(twin)
+
+
+@cache
+def _folder() -> Path | None:
+    try:
+        return Path(numba.njit(cache=True)(_digest).stats.cache_path)
+    except RuntimeError:
+        print(
+            "minidl: no folder is writable for compiled kernels, so every run compiles them; "
+            "set NUMBA_CACHE_DIR to one",
+            file=sys.stderr,
+        )
+        return None
+
+
+@cache
+def _announce(folder: Path) -> None:
+    print("minidl: compiling kernels for this CPU; each is compiled only once", file=sys.stderr)
+    for path in folder.glob("*_minidl_*"):
+        if _SOURCES not in path.name:  # left by another version
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -1,0 +1,35 @@
+"""Dropout in one pass, with no stored mask."""
+
+import numpy as np
+
+from minidl_kernels import buffers, noise
+from minidl_kernels.cpu.jit import Pointer, helper, kernel, share, team_for
+from minidl_kernels.cpu.layout import contiguous
+from minidl_kernels.interface import Array
+
+_is_kept = helper(noise.is_kept)
+
+
+def dropout(x: Array, rate: float, key: int) -> Array:
+    out, factors = buffers.empty(x.shape, x.dtype), np.array([0, 1 / (1 - rate)], x.dtype)
+    _dropout(team_for(4 * x.size), contiguous(x), out, x.size, factors, key, noise.threshold(rate))
+    return out
+
+
+@kernel
+def _dropout(
+    me: int,
+    team: int,
+    x: Pointer,
+    out: Pointer,
+    size: int,
+    factors: Pointer,
+    key: int,
+    threshold: int,
+) -> None:
+    first, last = share(me, team, size)
+    dropped, kept = factors[0], factors[1]
+    for i in range(first, last):
+        out[i] = x[i] * (
+            kept if _is_kept(np.uint64(i), np.uint64(key), np.uint64(threshold)) else dropped
+        )

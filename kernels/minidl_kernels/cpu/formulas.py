@@ -1,0 +1,154 @@
+"""Compile traced formulas into vector instructions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from minidl_kernels.cpu.llvm import I32, Value, Vectors
+from minidl_kernels.cpu.simd import Tile
+from minidl_kernels.interface import Formula
+from minidl_kernels.tracing import Program, trace
+
+ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
+ORDERED = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "=="}
+LOGIC = {"bitwise_and": "and_", "bitwise_or": "or_", "invert": "not_"}
+BUILT_IN = {"absolute": "fabs", "sqrt": "sqrt", "exp": "exp", "log": "log"}
+
+
+def evaluate(v: Vectors, program: Program, inputs: Sequence[Value]) -> list[Value]:
+    values: list[Value] = []
+    for name, *operands in program.steps:
+        if name == "input":
+            values.append(inputs[operands[0]])
+        elif name == "constant":
+            values.append(v.constant(operands[0]))
+        else:
+            values.append(_step(v, name, [values[i] for i in operands]))
+    return [_number(v, values[i]) for i in program.results]
+
+
+def _step(v: Vectors, name: str, operands: list[Value]) -> Value:
+    builder = v.builder
+    if name in LOGIC:
+        return getattr(builder, LOGIC[name])(*operands)
+    numbers = [_number(v, operand) for operand in operands]
+    if name in ARITHMETIC:
+        return getattr(builder, ARITHMETIC[name])(*numbers, flags=["contract"])
+    if name in ORDERED:
+        return builder.fcmp_ordered(ORDERED[name], *numbers)
+    if name == "not_equal":
+        return builder.fcmp_unordered("!=", *numbers)
+    if name == "where":
+        return builder.select(builder.fcmp_unordered("!=", numbers[0], v.constant(0)), *numbers[1:])
+    if name in ("exp", "log") and v.bits == 32:  # LLVM's own would call C, a lane at a time
+        return (_exp if name == "exp" else _log)(v, *numbers)
+    if name in BUILT_IN:
+        return v.call(BUILT_IN[name], *numbers)
+    return _run(v, DERIVED[name], *numbers)
+
+
+def _number(v: Vectors, value: Value) -> Value:
+    """A comparison's result counts as 0 or 1."""
+    return value if value.type == v.type else v.builder.uitofp(value, v.type)
+
+
+def _run(v: Vectors, formula: Formula, *inputs: Value) -> Value:
+    return evaluate(v, trace(formula, len(inputs)), inputs)[0]
+
+
+def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+    total: Any = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _tanh(x: Any) -> Any:
+    """Near 0 the quotient would cancel, so use the Taylor series there."""
+    series = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925]
+    return np.where(abs(x) < 0.125, x * _polynomial(x * x, series), 1 - 2 / (np.exp(x + x) + 1))
+
+
+DERIVED: dict[str, Formula] = {
+    "negative": lambda x: x * -1,
+    "maximum": lambda a, b: np.where((a > b) | (a != a), a, b),  # NaN wins
+    "minimum": lambda a, b: np.where((a < b) | (a != a), a, b),
+    "sign": lambda x: np.where(x > 0, 1, np.where(x < 0, -1, x)),
+    "tanh": _tanh,
+}
+
+_LN2_HIGH = 355 / 512  # ln 2 in two parts, the first of which multiplies a small integer exactly
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def _exp(v: Vectors, x: Value) -> Value:
+    """exp(x) = 2**n * exp(x - n ln 2), where the rest is small enough for a Taylor series."""
+    builder, integers = v.builder, v.of(I32)
+    x = _run(v, lambda x: np.where(x > 89, 89, np.where(x < -104, -104, x)), x)
+    n = v.call("rint", _run(v, lambda x: np.where(x == x, x, 0) * math.log2(math.e), x))
+    series = [1 / math.factorial(k) for k in range(8)]
+    y = _run(v, lambda x, n: _polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, series), x, n)
+    whole = builder.fptosi(n, integers)
+    half = builder.ashr(whole, v.constant(1, integers))
+    for power in half, builder.sub(whole, half):  # in two steps, since 2**n alone may not fit
+        bits = builder.shl(builder.add(power, v.constant(127, integers)), v.constant(23, integers))
+        y = builder.fmul(y, builder.bitcast(bits, v.type))
+    return y
+
+
+def _log(v: Vectors, x: Value) -> Value:
+    """log(2**n * m) = n ln 2 + 2 atanh((m - 1) / (m + 1)), with m between sqrt(1/2) and sqrt(2)."""
+    builder, integers = v.builder, v.of(I32)
+    bits, lowest = builder.bitcast(x, integers), int(np.float32(0.5**0.5).view(np.int32))
+    n = builder.ashr(builder.sub(bits, v.constant(lowest, integers)), v.constant(23, integers))
+    m = builder.bitcast(builder.sub(bits, builder.shl(n, v.constant(23, integers))), v.type)
+
+    def formula(x: Any, n: Any, m: Any) -> Any:
+        s = (m - 1) / (m + 1)
+        y = n * math.log(2) + s * _polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
+        return np.where(x > 0, np.where(x < np.inf, y, x), np.where(x == 0, -np.inf, np.nan))
+
+    return _run(v, formula, x, builder.sitofp(n, v.type), m)
+
+
+def lanewise(formula: Formula) -> Any:
+    """Make a formula callable on tiles, inside a kernel."""
+
+    @intrinsic
+    def compiled(_: Any, *tiles: Tile) -> Any:
+        program, tile = trace(formula, len(tiles)), tiles[0]
+        several = len(program.results) > 1
+        kind = types.UniTuple(tile, len(program.results)) if several else tile
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
+            v, values = Vectors(builder, tile.dtype), cgutils.unpack_tuple(builder, args[0])
+            cells = zip(*(tile.split(builder, value) for value in values))
+            results = zip(*(evaluate(v, program, cell) for cell in cells))
+            packed = [cgutils.pack_array(builder, list(result)) for result in results]
+            return cgutils.pack_array(builder, packed) if several else packed[0]
+
+        return kind(types.StarArgTuple(tiles)), emit
+
+    return compiled
+
+
+@lanewise
+def add(a: Any, b: Any) -> Any:
+    return a + b
+
+
+@lanewise
+def at_least(x: Any, floor: Any) -> Any:
+    """ReLU if the floor is 0, and nothing if it is -inf. NaN passes."""
+    return np.where(x < floor, floor, x)
+
+
+@lanewise
+def contest(best: Any, winner: Any, value: Any, tap: Any) -> Any:
+    """One step of max-pool. A tie stays with the first, and the first NaN beats everything."""
+    wins = ~(value <= best) & (best == best)
+    return np.where(wins, value, best), np.where(wins, tap, winner)
