@@ -1,0 +1,54 @@
+"""Every op on every back end, against finite differences and against PyTorch."""
+
+from functools import partial
+
+import pytest
+from hypothesis import given, settings
+
+import minidl as md
+from tests.arrays import assert_close, leaf, normal
+from tests.ops.catalog import CALLS
+
+
+def for_calls_of(name, check):
+    share = 1 if "conv" in name or "pool" in name else 3  # windows have the most ways to go wrong
+    fewer = settings(max_examples=settings.default.max_examples // share)
+    fewer(given(CALLS[name])(check))()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_finite_differences(device, name):
+    def check(call):
+        inputs = [leaf(x, device, "float64") for x in call.arrays()]
+        assert md.gradcheck(call.ours, *inputs, samples=5)
+
+    for_calls_of(name, check)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_values_and_gradients_match_pytorch(device, torch, name):
+    def check(call):
+        ours = [leaf(x, device) for x in call.arrays()]
+        theirs = [torch.tensor(x.numpy(), dtype=torch.float64, requires_grad=True) for x in ours]
+        y = call.ours(*ours)
+        expected = (partial(call.theirs, torch) if call.theirs else call.ours)(*theirs)
+        assert y.dtype == "float32"
+        assert_close(y, expected.detach().numpy(), 1e-4)
+        y.backward(normal(*y.shape))
+        expected.backward(torch.tensor(normal(*y.shape)))
+        for x, twin in zip(ours, theirs):
+            assert x.grad.dtype == "float32"
+            assert_close(x.grad, twin.grad.numpy(), 1e-4)
+
+    for_calls_of(name, check)
+
+
+def test_dropout(device):
+    x = leaf(normal(4, 9), device)
+    assert md.gradcheck(lambda x: md.dropout(x, 0.4, training=True), x)
+
+
+def test_soft_labels_have_gradients_too(device):
+    scores = leaf(normal(3, 4), device)
+    assert md.gradcheck(lambda x, t: md.cross_entropy(x, md.softmax(t)), scores, scores * 2)
+    assert md.gradcheck(lambda x, t: md.binary_cross_entropy(x, md.sigmoid(t)), scores, scores * 2)

@@ -1,0 +1,150 @@
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import optim
+from tests.arrays import assert_close, leaf, normal
+
+# Our class and options, and the options that PyTorch's class of that name needs besides.
+OPTIMIZERS = [
+    ("SGD", {"lr": 0.1}, {}),
+    ("SGD", {"lr": 0.1, "weight_decay": 0.1}, {}),
+    ("SGD", {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}, {}),
+    ("SGD", {"lr": 0.05, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1}, {}),
+    ("Adam", {}, {}),
+    ("Adam", {"lr": 0.05, "betas": (0.8, 0.9), "eps": 1e-2, "weight_decay": 0.1}, {}),
+    ("RMSprop", {}, {"lr": 1e-3, "alpha": 0.9, "eps": 1e-7}),
+    ("RMSprop", {"lr": 0.01, "eps": 1e-2}, {"alpha": 0.9}),
+    ("Rprop", {}, {"lr": 0.1}),
+    ("Rprop", {"lr": 0.05, "etas": (0.4, 1.5), "step_sizes": (0.01, 0.1)}, {}),
+]
+WITH_STATE = [
+    lambda params: optim.SGD(params, momentum=0.9),
+    lambda params: optim.Adam(params, betas=(0.9, 0.95)),
+    optim.RMSprop,
+    optim.Rprop,
+]
+
+
+@pytest.mark.parametrize("name, options, extra", OPTIMIZERS)
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-5), ("float64", 1e-11)])
+def test_twenty_steps_match_pytorch(device, torch, name, options, extra, dtype, tolerance):
+    ours = [leaf(normal(*shape), device, dtype) for shape in [(19, 21), (21,)]]
+    theirs = [torch.tensor(w.numpy(), requires_grad=True) for w in ours]
+    optimizer = getattr(optim, name)(ours, **options)
+    oracle = getattr(torch.optim, name)(theirs, **options, **extra)
+    for step in range(20):
+        x, target = normal(3, 19, seed=step).astype(dtype), normal(3, 21, seed=step).astype(dtype)
+        if step == 10 and name != "Rprop":  # PyTorch's Rprop reads lr only once
+            optimizer.lr = oracle.param_groups[0]["lr"] = optimizer.lr / 2
+        optimizer.zero_grad()
+        oracle.zero_grad()
+        md.mse(md.dense(x, *ours), target).backward()
+        y = torch.tensor(x) @ theirs[0] + theirs[1]
+        ((y - torch.tensor(target)) ** 2).mean().backward()
+        optimizer.step()
+        oracle.step()
+    for w, twin in zip(ours, theirs):
+        assert_close(w, twin.detach().numpy(), tolerance)
+
+
+@pytest.mark.parametrize("make", WITH_STATE)
+def test_state_never_becomes_subnormal(device, make):
+    w = leaf(np.ones(21), device)
+    optimizer, tiny = make([w]), np.finfo(np.float32).tiny
+    w.grad = md.Tensor(np.ones(21), device=device)
+    optimizer.step()
+    w.grad = w.grad * 0
+    for step in range(2000):
+        optimizer.step()
+        for slot in optimizer.state[0] if step % 20 == 19 else []:
+            assert not ((slot.numpy() != 0) & (abs(slot.numpy()) < tiny)).any()
+    assert np.isfinite(w.numpy()).all()
+
+
+@pytest.mark.parametrize(
+    "loss, gradient",
+    [
+        (lambda w: w.sum(), np.ones((40, 30))),
+        (lambda w: (w.T * normal(30, 40)).sum(), normal(30, 40).T),
+    ],
+    ids=["broadcast", "transposed"],
+)
+def test_a_gradient_may_be_a_view(device, loss, gradient):
+    w = leaf(np.zeros((40, 30)), device)
+    loss(w).backward()
+    optim.SGD([w], lr=1).step()
+    assert_close(w, -gradient)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (1,)])
+def test_tiny_weights(device, shape):
+    w = leaf(np.ones(shape), device)
+    w.sum().backward()
+    optim.Adam([w], lr=0.25).step()
+    assert_close(w, np.full(shape, 0.75))
+
+
+def test_a_weight_that_nobody_else_holds_is_updated_in_place():
+    w = leaf(np.ones((50, 50)))
+    address, optimizer = w.array.ctypes.data, optim.SGD([w])
+    loss = md.dense(normal(2, 50), w).sum()
+    loss.backward()
+    optimizer.step()
+    assert w.array.ctypes.data == address and (w.numpy() != 1).all()
+
+
+def test_a_weight_listed_twice_moves_once_and_one_without_a_gradient_stays():
+    used, unused = leaf([1]), leaf([1])
+    used.backward()
+    optim.SGD([used, unused, used], lr=0.25, weight_decay=1).step()
+    assert (used.item(), unused.item()) == (0.5, 1)
+
+
+def test_gradients_can_be_clipped_by_hand():
+    w = leaf([0, 0])
+    (w * [10, 0.5]).sum().backward()
+    w.grad = np.clip(w.grad.numpy(), -1, 1)
+    optim.SGD([w], lr=1).step()
+    assert_close(w, [-1, -0.5])
+
+
+def test_changing_rprops_rate_scales_its_steps():
+    w = leaf([0])
+    optimizer = optim.Rprop([w], lr=0.5)
+    optimizer.lr = 0.25
+    w.backward()
+    optimizer.step()
+    assert w.item() == -0.25
+
+
+def test_a_gradient_of_the_wrong_shape_never_reaches_a_kernel():
+    w = leaf(np.ones(100))
+    w.grad = md.Tensor([1.0])
+    with pytest.raises(md.ShapeError, match=r"\(100,\).*\(1,\)"):
+        optim.SGD([w]).step()
+
+
+def step_with_rate(w, lr):
+    optimizer = optim.SGD([w])
+    optimizer.lr = lr
+    optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "attempt, message",
+    [
+        (lambda w: optim.SGD([]), "leaf tensors"),
+        (lambda w: optim.SGD([w * 2]), "leaf tensors"),
+        (lambda w: optim.SGD([md.Tensor([1])]), "float"),
+        (lambda w: optim.SGD([w], lr=-1), "lr"),
+        (lambda w: step_with_rate(w, float("nan")), "lr"),
+        (lambda w: optim.SGD([w], nesterov=True), "momentum"),
+        (lambda w: optim.Adam([w], betas=(0.9, 1)), "beta2"),
+        (lambda w: optim.RMSprop([w], rho=1), "rho"),
+        (lambda w: optim.Rprop([w], etas=(1.2, 0.5)), "etas"),
+    ],
+)
+def test_bad_settings_are_named(attempt, message):
+    with pytest.raises(ValueError, match=message):
+        attempt(leaf([1]))
