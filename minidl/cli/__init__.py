@@ -11,6 +11,11 @@ from typing import NoReturn
 from minidl.training.tables import printable
 
 COMMANDS = {
+    "demo": "train a small CNN on the images that come with minidl",
+    "train": "train a classifier on a folder of pictures or a pixel table",
+    "predict": "classify pictures with a saved model",
+    "summary": "list a saved model's layers, classes and preprocessing",
+    "bench": "time a ladder of convolution kernels, from naive loops to Winograd",
     "info": "show versions, CPU features, threads and GPU",
 }
 EXPECTED = (ValueError, OSError, FloatingPointError, MemoryError)

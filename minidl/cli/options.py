@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import argparse
+from pathlib import Path
 
 from minidl.devices import DEVICES
 
@@ -11,6 +12,12 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 def add_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=natural, default=0, help="of all randomness (default: 0)")
+
+
+def path(text: str) -> Path:
+    if not text:  # an unset shell variable would mean the current folder
+        raise argparse.ArgumentTypeError("expected a path, not an empty string")
+    return Path(text).expanduser()
 
 
 def natural(text: str, least: int = 0) -> int:

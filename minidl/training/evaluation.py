@@ -57,7 +57,7 @@ def evaluate(
 def measure(model: Module, dataset: Dataset, task: Task, batch_size: int) -> Evaluation:
     tally = Tally(task)
     with model.evaluating():
-        for x, y in batches(dataset, batch_size):
+        for x, y in batches(dataset, batch_size, device=model.device):
             output = run_model(model, x)
             tally.add(task.loss(output, y), output, y)
             del x, output  # their memory serves the next batch

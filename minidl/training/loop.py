@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 
 from minidl import autograd, randomness
 from minidl.data import Data, Dataset, as_dataset, batches
@@ -66,129 +67,152 @@ def fit(
         hooks.append(EarlyStopping(patience))
     dataset, held_out, task = _prepare(model, train, validation, loss)
     run = Run(model, _checked(optimizer, model), hooks, History(), randomness.new_key())
-    per_pass = _steps_per_pass(model, len(dataset), batch_size)
-    steps = per_pass if steps_per_epoch is None else whole(steps_per_epoch, "steps_per_epoch")
-    file = (
-        None
-        if checkpoint is None
-        else Checkpoint(
-            checkpoint,
-            run,
-            {
-                "samples": len(dataset),
-                "classes": dataset.classes,
-                "batch_size": batch_size,
-                "steps_per_epoch": steps,
-                "shuffle": bool(shuffle),
-            },
-        )
-    )
-    if file:
-        file.open(resume)
+    loop = _Loop(run, task, dataset, held_out, batch_size, shuffle, steps_per_epoch, verbose)
+    if checkpoint is not None:
+        loop.checkpoint = Checkpoint(checkpoint, run, loop.settings())
+        loop.checkpoint.open(resume)
     elif resume:
         raise ValueError("resume=True needs the checkpoint file to resume from")
     model.classes, model.input_shape = dataset.classes, dataset.shape
     if dataset.preprocessing or getattr(model.preprocessing, "shape", None) != dataset.shape:
         set_preprocessing(model, dataset.preprocessing)
-
-    history, interrupts = run.history, progress.Interrupts()
-    images = steps * batch_size if steps_per_epoch else len(dataset)
-    stream = _endless_batches(run, dataset, batch_size, shuffle, per_pass)
-    with closing(stream), interrupts.listening(), model.in_mode(True), autograd.recording(True):
-        try:
-            while history.epochs < epochs and not history.stopped:
-                started, title = time.perf_counter(), f"epoch {history.epochs + 1}/{epochs}"
-                if schedule:
-                    run.optimizer.lr = _rate(schedule, history.epochs)
-                with progress.progress_bar(title, images, verbose) as bar:
-                    tally = _train_epoch(run, task, stream, steps, interrupts, bar)
-                if tally.batches < steps:
-                    break
-                result = measure(model, held_out, task, batch_size) if held_out else None
-                if result and not math.isfinite(result.loss):
-                    raise _diverged(
-                        "the validation loss became NaN or infinite", history.epochs + 1, steps
-                    )
-                with interrupts:
-                    history.append(loss=tally.loss, accuracy=tally.accuracy, lr=run.optimizer.lr)
-                    if result:
-                        history.append(val_loss=result.loss, val_accuracy=result.accuracy)
-                    history.append(seconds=time.perf_counter() - started)
-                    progress.say(progress.epoch_line(history, epochs), verbose)
-                    for hook in hooks:
-                        hook.after_epoch(run)
-                    if file or history.epochs == epochs:
-                        _check_weights(run, steps)
-                    if file:
-                        file.save()
-        except KeyboardInterrupt:
-            run.stop(INTERRUPTED)
+    try:
+        with model.in_mode(True), autograd.recording(True):
+            loop.train(epochs, schedule)
+    except KeyboardInterrupt:
+        run.stop(INTERRUPTED)
     for hook in hooks:
         hook.after_fit(run)
-    if history.stopped:
-        progress.say(history.stopped, verbose)
-    return history
+    if run.history.stopped:
+        progress.say(run.history.stopped, verbose)
+    return run.history
 
 
-def _train_epoch(
-    run: Run,
-    task: Task,
-    stream: Iterator[Batch],
-    steps: int,
-    interrupts: progress.Interrupts,
-    bar: object,
-) -> Tally:
-    tally, read_at = Tally(task), 0.0
-    weights = [*run.model.parameters(), *run.optimizer.params]
-    _forget_gradients(weights)
-    for step in range(1, steps + 1):
-        with interrupts:
-            try:
-                _backward(run.model, task, next(stream), tally)
-                for hook in run.callbacks:
-                    hook.after_backward(run)
-                run.optimizer.step()
-            finally:
-                _forget_gradients(weights)
-            run.step += 1
+@dataclass
+class _Loop:
+    run: Run
+    task: Task
+    dataset: Dataset
+    validation: Dataset | None
+    batch_size: int
+    shuffle: bool
+    steps_per_epoch: int | None
+    verbose: bool | None
+    checkpoint: Checkpoint | None = None
+
+    def __post_init__(self) -> None:
+        self.per_pass = _steps_per_pass(self.run.model, len(self.dataset), self.batch_size)
+        given = self.steps_per_epoch
+        self.steps = self.per_pass if given is None else whole(given, "steps_per_epoch")
+        self.weights = [*self.run.model.parameters(), *self.run.optimizer.params]
+        self.interrupts = progress.Interrupts()
+
+    def settings(self) -> dict[str, object]:
+        """What decides the batches, and so must be the same when a run resumes."""
+        return {
+            "samples": len(self.dataset),
+            "classes": self.dataset.classes,
+            "batch_size": self.batch_size,
+            "steps_per_epoch": self.steps,
+            "shuffle": bool(self.shuffle),
+        }
+
+    def train(self, epochs: int, schedule: Schedule | None) -> None:
+        run, history = self.run, self.run.history
+        self.forget_gradients()
+        with closing(self.endless_batches()) as stream, self.interrupts.listening():
+            while history.epochs < epochs and not history.stopped:
+                started = time.perf_counter()
+                if schedule:
+                    run.optimizer.lr = schedule(history.epochs)
+                tally = self.train_epoch(stream, f"epoch {history.epochs + 1}/{epochs}")
+                if tally.batches == self.steps:
+                    self.finish_epoch(tally, started, epochs)
+
+    def train_epoch(self, stream: Iterator[Batch], title: str) -> Tally:
+        tally, history, read_at = Tally(self.task), self.run.history, 0.0
+        images = self.steps * self.batch_size if self.steps_per_epoch else len(self.dataset)
+        with progress.progress_bar(title, images, self.verbose) as bar:
+            for step in range(1, self.steps + 1):
+                with self.interrupts:
+                    self.step(stream, tally)
+                if step == self.steps or history.stopped or time.perf_counter() > read_at:
+                    tally.read()
+                    if tally.first_fault:
+                        raise self.diverged("the loss", tally.first_fault)
+                    progress.show_tally(bar, tally)
+                    read_at = time.perf_counter() + READ_EVERY
+                if history.stopped:
+                    break
+        return tally
+
+    def step(self, stream: Iterator[Batch], tally: Tally) -> None:
+        run = self.run
+        try:
+            self.backward(*next(stream), tally)
             for hook in run.callbacks:
-                hook.after_step(run)
-        if step == steps or run.history.stopped or time.perf_counter() > read_at:
-            tally.read()
-            if tally.first_fault:
-                raise _diverged(
-                    "the loss became NaN or infinite", run.history.epochs + 1, tally.first_fault
-                )
-            if run.history.stopped:
-                break
-            if bar is not None:
-                progress.show_tally(bar, tally)
-            read_at = time.perf_counter() + READ_EVERY
-    return tally
+                hook.after_backward(run)
+            run.optimizer.step()
+        finally:
+            self.forget_gradients()
+        run.step += 1
+        for hook in run.callbacks:
+            hook.after_step(run)
 
+    def backward(self, x: Tensor, y: Tensor, tally: Tally) -> None:
+        """A function of its own, so that the step's tensors are gone when it returns."""
+        output = self.run.model(x)
+        loss = self.task.loss(output, y)
+        tally.add(loss, output, y)
+        loss.backward()
 
-def _backward(model: Module, task: Task, batch: Batch, tally: Tally) -> None:
-    """A function of its own, so that the step's tensors are gone when it returns."""
-    x, y = batch
-    output = model(x.to(model.device))
-    loss = task.loss(output, y)
-    tally.add(loss, output, y)
-    loss.backward()
+    def forget_gradients(self) -> None:
+        for weight in self.weights:
+            weight.grad = None
 
+    def finish_epoch(self, tally: Tally, started: float, epochs: int) -> None:
+        run, history = self.run, self.run.history
+        scores = {"loss": tally.loss, "accuracy": tally.accuracy, "lr": float(run.optimizer.lr)}
+        if self.checkpoint or history.epochs + 1 == epochs:
+            self.check_weights()
+        if self.validation:
+            result = measure(run.model, self.validation, self.task, self.batch_size)
+            if not math.isfinite(result.loss):
+                raise self.diverged("the validation loss", self.steps)
+            scores |= {"val_loss": result.loss, "val_accuracy": result.accuracy}
+        with self.interrupts:
+            history.append(**scores, seconds=time.perf_counter() - started)
+            progress.say(progress.epoch_line(history, epochs), self.verbose)
+            for hook in run.callbacks:
+                hook.after_epoch(run)
+            if self.checkpoint:
+                self.checkpoint.save()
 
-def _forget_gradients(weights: list[Tensor]) -> None:
-    for weight in weights:
-        weight.grad = None
+    def check_weights(self) -> None:
+        """No loss has yet seen the last update, and a bad one must not be kept or saved."""
+        for name, weight in self.run.model.named_parameters().items():
+            if not weight.backend.xp.isfinite(weight.array).all():
+                raise self.diverged(name, self.steps)
 
+    def diverged(self, what: str, step: int) -> FloatingPointError:
+        return FloatingPointError(
+            f"{what} became NaN or infinite at epoch {self.run.history.epochs + 1}, step {step}: "
+            "lower the learning rate, and check that the inputs are finite and scaled"
+        )
 
-def _endless_batches(
-    run: Run, dataset: Dataset, batch_size: int, shuffle: bool, per_pass: int
-) -> Generator[Batch, None, None]:
-    """Pass after pass. The step's number alone says which batch is next, so a run can resume."""
-    while True:
-        passes, done = divmod(run.step, per_pass)
-        one = batches(dataset, batch_size, shuffle=shuffle, augment=True, seed=run.order + passes)
-        yield from itertools.islice(one, done, per_pass)
+    def endless_batches(self) -> Generator[Batch, None, None]:
+        """Pass after pass. The step's number alone says what comes next, so a run can resume."""
+        while True:
+            passes, done = divmod(self.run.step, self.per_pass)
+            one_pass = batches(
+                self.dataset,
+                self.batch_size,
+                shuffle=self.shuffle,
+                augment=True,
+                seed=self.run.order + passes,
+                device=self.run.model.device,
+            )
+            yield from itertools.islice(one_pass, done, self.per_pass)
 
 
 def _steps_per_pass(model: Module, samples: int, batch_size: int) -> int:
@@ -226,24 +250,3 @@ def _checked(optimizer: Optimizer | None, model: Module) -> Optimizer:
     if trainable.isdisjoint(map(id, optimizer.params)):
         raise ValueError("the optimizer holds none of this model's trainable weights")
     return optimizer
-
-
-def _rate(schedule: Schedule, epoch: int) -> float:
-    lr = float(schedule(epoch))
-    if not 0 <= lr < math.inf:
-        raise ValueError(f"the schedule gave a learning rate of {lr} for epoch {epoch}")
-    return lr
-
-
-def _check_weights(run: Run, step: int) -> None:
-    """No loss has yet seen the last update, and a bad one must not replace a good checkpoint."""
-    for name, weight in run.model.named_parameters().items():
-        if not weight.backend.xp.isfinite(weight.array).all():
-            raise _diverged(f"{name} became NaN or infinite", run.history.epochs, step)
-
-
-def _diverged(what: str, epoch: int, step: int) -> FloatingPointError:
-    return FloatingPointError(
-        f"{what} at epoch {epoch}, step {step}: "
-        "lower the learning rate, and check that the inputs are finite and scaled"
-    )

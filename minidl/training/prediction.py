@@ -12,6 +12,7 @@ from minidl.data import ArrayDataset, Dataset, ImageDataset, batches, image_file
 from minidl.nn import Module
 from minidl.ops.activations import sigmoid, softmax
 from minidl.tensor import Tensor
+from minidl.training.progress import progress_bar
 from minidl.training.task import known_classes, last_function, run_model, width
 from minidl_kernels import Array
 
@@ -36,20 +37,24 @@ class Prediction:
         return np.array(self.classes, object)[self.labels].tolist()  # type: ignore[no-any-return]
 
 
-def predict(model: Module, inputs: Any, *, batch_size: int = 32) -> Prediction:
+def predict(
+    model: Module, inputs: Any, *, batch_size: int = 32, verbose: bool = False
+) -> Prediction:
     """Files, folders and Pillow images are preprocessed as in training.
 
-    Arrays and datasets are taken as ready. A single input gives one row.
+    Arrays and datasets are taken as ready. A single input gives one row. `verbose` shows a bar.
     """
     dataset = _as_inputs(model, inputs)
     if not len(dataset):
         raise ValueError("there are no inputs to predict from")
     outputs, probabilities = [], []
-    with model.evaluating():
-        for x, _ in batches(dataset, batch_size):
+    with model.evaluating(), progress_bar("predicting", len(dataset), verbose) as bar:
+        for x, _ in batches(dataset, batch_size, device=model.device):
             output = run_model(model, x)
             outputs.append(output.array)
             probabilities.append(_probabilities(output))
+            if bar is not None:
+                bar.update(len(x))
     backend = output.backend
     raw, table = (backend.download(backend.xp.concatenate(p)) for p in (outputs, probabilities))
     classes = known_classes(model, output) or range(table.shape[-1])

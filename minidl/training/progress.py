@@ -29,6 +29,8 @@ def progress_bar(title: str, total: int, verbose: bool | None) -> Iterator[Any]:
 
 
 def show_tally(bar: Any, tally: Tally) -> None:
+    if bar is None:
+        return
     accuracy = "" if tally.accuracy is None else f", accuracy {tally.accuracy:.3f}"
     bar.set_postfix_str(f"loss {tally.loss:.4f}{accuracy}", refresh=False)
     bar.update(tally.samples - bar.n)

@@ -8,6 +8,7 @@ import numpy as np
 
 from minidl.devices import use_backend
 from minidl.nn import Module, Sequential, observe
+from minidl.saving.architecture import TYPE_NAMES
 from minidl.tensor import Tensor
 from minidl.training.tables import format_table
 from minidl_kernels import Shape
@@ -64,13 +65,15 @@ def summary(model: Module, input_shape: Sequence[int] | None = None) -> Summary:
             size = sum(t.size for t in own if id(t) not in counted)
             counted.update(map(id, own))
             shown = output.shape[1:] if isinstance(output, Tensor) else None
-            work = 0 if shown is None else module.multiply_adds(output.shape)
+            work = 0 if shown is None else module.multiply_adds((1, *shown))
             name = names.get(id(module), "")
             layers.append(LayerSummary(name, type(module).__name__, shown, size, work))
         return output
 
+    # Built-in layers give their shapes for an empty batch too, which takes no time or memory.
+    built_in = all(type(module) in TYPE_NAMES for module in model.modules())
     with model.evaluating(), use_backend("reference"), observe(note):  # compiles no kernel
-        model(np.zeros((1, *shape), np.float32))
+        model(np.zeros((0 if built_in else 1, *shape), np.float32))
     weights = model.parameters()
     trainable = sum(weight.size for weight in weights if weight.requires_grad)
     return Summary(tuple(shape), layers, sum(weight.size for weight in weights), trainable)

@@ -24,11 +24,11 @@ def trial_output(model: Module, dataset: Dataset) -> Tensor:
     if not len(dataset):
         raise ValueError("the dataset has no samples")
     with model.evaluating(), observe(None):
-        return run_model(model, Tensor(dataset[0][0][None]))
+        return run_model(model, Tensor(dataset[0][0][None], device=model.device))
 
 
 def run_model(model: Module, x: Tensor) -> Tensor:
-    output = model(x.to(model.device))
+    output = model(x)
     if not isinstance(output, Tensor) or output.shape[:1] != x.shape[:1]:
         raise TypeError("the model must return one tensor, with a row for each sample")
     return output

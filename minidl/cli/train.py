@@ -1,0 +1,62 @@
+"""minidl train FOLDER_OR_CSV -o MODEL"""
+
+import argparse
+import math
+from dataclasses import fields
+
+from minidl.cli.options import add_device, add_seed, path, positive
+from minidl.training.loop import INTERRUPTED
+from minidl.training.recipe import PHOTO_SIZES, Options, Recipe, check_output, save_result
+from minidl.training.tables import format_table, printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", type=path, metavar="FOLDER_OR_CSV", help="a folder per class, or a pixel table")
+    add("-o", "--output", type=path, required=True, metavar="MODEL", help="the file to write")
+    add("--overwrite", action="store_true", help="replace MODEL if it exists")
+    add("--model", choices=PHOTO_SIZES, help="default: resnet18 for photos, otherwise small_cnn")
+    start = parser.add_mutually_exclusive_group().add_argument
+    choice = {"dest": "pretrained", "action": "store_const"}
+    start("--pretrained", const=True, help="a new head on frozen ImageNet weights", **choice)  # type: ignore[arg-type]
+    start("--from-scratch", const=False, help="random weights; needs no download", **choice)  # type: ignore[arg-type]
+    add("--size", type=_size, metavar="N|HxW", help="of the network's input, or a table's images")
+    add("--epochs", type=positive, metavar="N", help="default: 10 to 30, more for less data")
+    add("--batch-size", type=positive, default=32, metavar="N", help="default: 32")
+    add("--lr", type=_rate, metavar="RATE", help="Adam's first learning rate")
+    add("--validation", type=float, default=0.2, metavar="SHARE", help="held out (default: 0.2)")
+    add("--label", type=_column, metavar="COLUMN", help="a table's labels: a name, or 0, 1, .. -1")
+    add("--order", choices=("C", "F"), default="C", help="F if a table goes column by column")
+    add_seed(parser)
+    add_device(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    check_output(args.output, args.source, args.overwrite)
+    recipe = Recipe(args.source, Options(**{f.name: vars(args)[f.name] for f in fields(Options)}))
+    print(format_table([("class", "training", "validation"), *recipe.counts()]), end="\n\n")
+    how = "a new head on frozen pretrained {}" if recipe.pretrained else "{} from scratch"
+    shape = " x ".join(map(str, recipe.dataset.shape))
+    print(f"Training {how.format(recipe.name)}, on images of {shape}", flush=True)
+    history, result = recipe.fit()
+    finished = history.stopped != INTERRUPTED
+    saved = save_result(recipe.model, args.output, args.overwrite and finished)
+    print(f"\nSaved {printable(saved)}")
+    print(f"Validation accuracy {result.accuracy:.3f} on {len(recipe.validation)} images\n")
+    print(result.table())
+    return 0 if finished else 130
+
+
+def _size(text: str) -> tuple[int, int]:
+    height, _, width = text.lower().replace(",", "x").partition("x")
+    return positive(height.strip()), positive(width.strip() or height.strip())
+
+
+def _rate(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
+    return float(text)
+
+
+def _column(text: str) -> str | int:
+    return int(text) if text.removeprefix("-").isdecimal() else text

@@ -1,0 +1,159 @@
+"""What `minidl train` does: choose a network and settings that suit the data, and fit it."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from minidl import data, models, nn, randomness
+from minidl.data.transforms import RandomResizedCrop
+from minidl.optim import Adam
+from minidl.saving import save
+from minidl.training import sources
+from minidl.training.checkpoints import check_writable
+from minidl.training.evaluation import Evaluation, evaluate
+from minidl.training.history import History
+from minidl.training.loop import fit
+from minidl.training.prediction import predict
+from minidl.training.schedules import cosine
+from minidl_kernels import Pair
+
+PHOTO_SIZES = {"resnet18": 224, "small_cnn": 64, "lenet": 32}  # each network's default
+TINY = 64  # pictures up to this side are not treated as photos
+STEPS = 2000  # about this many, in 10 to 30 epochs
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves a choice to the recipe."""
+
+    model: str | None = None
+    pretrained: bool | None = None
+    size: Pair | None = None
+    epochs: int | None = None
+    batch_size: int = 32
+    lr: float | None = None
+    validation: float = 0.2
+    label: str | int | None = None
+    order: str = "C"
+    seed: int = 0
+    device: str = "cpu"
+
+
+class Recipe:
+    """Making one reads the labels and builds the network, so most mistakes show at once."""
+
+    model: nn.Module
+
+    def __init__(self, source: Path, options: Options) -> None:
+        randomness.seed(options.seed)
+        self.options = options
+        self.dataset = self._from_folder(source) if source.is_dir() else self._from_table(source)
+        self.train, self.validation = data.split(
+            self.dataset, options.validation, seed=options.seed
+        )
+        if not len(self.validation):
+            raise ValueError("there is nothing to validate on: a class needs at least 2 images")
+        models.set_preprocessing(self.model, self.dataset.preprocessing)
+        self.model.classes, self.model.input_shape = self.dataset.classes, self.dataset.shape
+        self.model.to(options.device)
+
+    def counts(self) -> list[tuple[object, int, int]]:
+        """Each class, with its numbers of training and validation images."""
+        names = self.dataset.classes or range(_outputs(self.dataset))
+        parts = (self.train, self.validation)
+        rows = zip(names, *(np.bincount(p.labels, minlength=len(names)).tolist() for p in parts))
+        return [(name, train, held_out) for name, train, held_out in rows if train + held_out]
+
+    def fit(self) -> tuple[History, Evaluation]:
+        options, model, train, validation = self.options, self.model, self.train, self.validation
+        if self.pretrained:  # a frozen backbone would give the same features in every epoch
+            train, validation = self._features(train), self._features(validation)
+            model = self.resnet.head
+        steps = math.ceil(len(train) / options.batch_size)
+        epochs = options.epochs or min(max(STEPS // steps, 10), 30)
+        lr = options.lr or (1e-2 if self.pretrained else 2e-3)
+        history = fit(
+            model,
+            train,
+            optimizer=Adam(model.parameters(), lr),
+            schedule=cosine(lr, epochs),
+            epochs=epochs,
+            batch_size=options.batch_size,
+            validation=validation,
+            verbose=True,
+        )
+        return history, evaluate(model, validation, batch_size=options.batch_size)
+
+    def _features(self, dataset: data.Dataset) -> data.Dataset:
+        features = predict(self.resnet.backbone, dataset, batch_size=16, verbose=True).outputs
+        return data.ArrayDataset(features, dataset.labels, dataset.classes)
+
+    def _from_table(self, path: Path) -> data.Dataset:
+        table = sources.read_table(path, self.options.size, self.options.order, self.options.label)
+        self._choose(photos=False)
+        self._build(_outputs(table), table.shape)
+        if not self.pretrained:  # this layer takes the table's range to 0..1, as ResNet's own does
+            layers = self.model if isinstance(self.model, nn.Sequential) else [self.model]
+            zeros = [0] * table.shape[2]
+            self.model = nn.Sequential(models.Normalize(zeros, [1]), *layers)
+        return table
+
+    def _from_folder(self, path: Path) -> data.Dataset:
+        files = sources.read_folder(path)
+        outputs, usual = _outputs(files), sources.typical_size(files)
+        photos = max(usual) > TINY
+        self._choose(photos)
+        side = PHOTO_SIZES[self.name]
+        size = self.options.size or ((side, side) if photos or self.pretrained else usual)
+        self._build(outputs, (*size, 3))
+        preprocessing = self.model.preprocessing or data.Preprocessing(size)
+        # No flips: left and right may be just what tells the classes apart.
+        crops = RandomResizedCrop(size, scale=(0.5, 1)) if photos and not self.pretrained else None
+        memory = 0 if self.pretrained else data.folder.MEMORY
+        names = np.array(files.classes)[files.labels]
+        return data.ImageDataset(files.paths, names, preprocessing, augment=crops, memory=memory)
+
+    def _choose(self, photos: bool) -> None:
+        name, pretrained = self.options.model, self.options.pretrained
+        if pretrained is None:
+            pretrained = photos and name in (None, "resnet18")
+        self.name, self.pretrained = name or ("resnet18" if pretrained else "small_cnn"), pretrained
+        if pretrained and self.name != "resnet18":
+            raise ValueError(f"only resnet18 has pretrained weights, not {self.name}")
+
+    def _build(self, outputs: int, shape: tuple[int, ...]) -> None:
+        if not self.pretrained:
+            self.model = getattr(models, self.name)(outputs, input_shape=shape)
+            return
+        try:
+            self.model = self.resnet = models.resnet18(outputs, pretrained=True, input_shape=shape)
+        except OSError as error:
+            raise OSError(f"{error}, or train without it: --from-scratch") from None
+        self.resnet.replace_head(outputs).backbone.freeze()
+
+
+def _outputs(dataset: data.Dataset) -> int:
+    if len(np.unique(dataset.labels)) < 2:
+        name = dataset.classes[0] if dataset.classes else dataset.labels[0]
+        raise ValueError(f"training needs at least 2 classes, and there is only '{name}'")
+    return len(dataset.classes) if dataset.classes else int(dataset.labels.max()) + 1
+
+
+def check_output(path: Path, source: Path, overwrite: bool) -> None:
+    check_writable(path)
+    if path.exists() and source.exists() and path.samefile(source):
+        raise FileExistsError(f"{path} is the training data: choose another name for the model")
+    if path.exists() and not overwrite:
+        raise FileExistsError(f"{path} exists: choose another name, or pass --overwrite")
+
+
+def save_result(model: nn.Module, path: Path, overwrite: bool) -> Path:
+    """Save to `path` or, if that would replace a file that has to stay, beside it."""
+    others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    if path.exists() and not overwrite:
+        path = next(other for other in others if not other.exists())
+    save(model, path)
+    return path
