@@ -1,6 +1,6 @@
 """minidl: a small, readable and fast deep-learning engine for convolutional networks."""
 
-from minidl import data, models, nn, optim, plots, training
+from minidl import data, explain, models, nn, optim, plots, training
 from minidl.autograd import no_grad
 from minidl.devices import set_threads, use_backend
 from minidl.errors import ShapeError
@@ -34,6 +34,7 @@ __all__ = [
     "dense",
     "dropout",
     "evaluate",
+    "explain",
     "fit",
     "flatten",
     "gradcheck",

@@ -1,0 +1,5 @@
+"""Look inside a network."""
+
+from minidl.explain.layers import activations
+
+__all__ = ["activations"]
