@@ -1,0 +1,1 @@
+"""The kernel lab: one convolution, computed by a ladder of kernels from naive to fast."""

@@ -1,0 +1,89 @@
+"""Convolution as its definition reads: seven loops, and one multiply-add at a time."""
+
+from typing import NamedTuple
+
+from minidl_kernels import Array, Shape, Window, buffers, threads
+from minidl_kernels.cpu.jit import Pointer, Static, kernel, share
+
+FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
+
+
+class Images(NamedTuple):
+    batch: int
+    height: int
+    width: int
+    channels: int
+
+
+class Axis(NamedTuple):
+    taps: int
+    stride: int
+    dilation: int
+    padding: int
+
+
+@kernel
+def _loops(
+    me: int,
+    team: int,
+    wanted: int,
+    inputs: Images,
+    outputs: Images,
+    rows: Axis,
+    columns: Axis,
+    groups: int,
+    x: Pointer,
+    w: Pointer,
+    y: Pointer,
+) -> None:
+    """Visit every (input, weight, output) that meet. Each pass adds up a different one of them."""
+    depth, filters = inputs.channels // groups, outputs.channels
+    # No two threads may add to one element.
+    first_n, stop_n = (0, inputs.batch) if wanted == WEIGHT_GRAD else share(me, team, inputs.batch)
+    first_f, stop_f = share(me, team, filters) if wanted == WEIGHT_GRAD else (0, filters)
+    for n in range(first_n, stop_n):
+        for i in range(outputs.height):
+            for j in range(outputs.width):
+                for f in range(first_f, stop_f):
+                    at_y = ((n * outputs.height + i) * outputs.width + j) * filters + f
+                    first_channel = f // (filters // groups) * depth
+                    for a in range(rows.taps):
+                        row = i * rows.stride + a * rows.dilation - rows.padding
+                        for b in range(columns.taps):
+                            column = j * columns.stride + b * columns.dilation - columns.padding
+                            if not (0 <= row < inputs.height and 0 <= column < inputs.width):
+                                continue
+                            pixel = (n * inputs.height + row) * inputs.width + column
+                            for c in range(depth):
+                                at_x = pixel * inputs.channels + first_channel + c
+                                at_w = ((a * columns.taps + b) * depth + c) * filters + f
+                                if wanted == FORWARD:
+                                    y[at_y] += x[at_x] * w[at_w]
+                                elif wanted == INPUT_GRAD:
+                                    x[at_x] += y[at_y] * w[at_w]
+                                else:
+                                    w[at_w] += y[at_y] * x[at_x]
+
+
+def _run(wanted: int, x: Array, w: Array, y: Array, window: Window, groups: int) -> Array:
+    result = (y, x, w)[wanted]
+    result.fill(0)
+    axes = map(Axis, window.size, window.stride, window.dilation, window.before)
+    shapes = Images(*x.shape), Images(*y.shape)
+    _loops(threads.count(), Static(wanted), *shapes, *axes, groups, x, w, y)
+    return result
+
+
+def forward(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
+    y = buffers.empty(window.output_shape(x.shape, w.shape[3]), x.dtype)
+    _run(FORWARD, x, w, y, window, groups)
+    return y if bias is None else y + bias
+
+
+def input_grad(grad: Array, w: Array, x_shape: Shape, window: Window, groups: int) -> Array:
+    return _run(INPUT_GRAD, buffers.empty(x_shape, w.dtype), w, grad, window, groups)
+
+
+def weight_grad(grad: Array, x: Array, window: Window, groups: int) -> Array:
+    dw = buffers.empty((*window.size, x.shape[3] // groups, grad.shape[3]), x.dtype)
+    return _run(WEIGHT_GRAD, x, dw, grad, window, groups)
