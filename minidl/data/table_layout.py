@@ -119,9 +119,9 @@ def _columns(
     elif any(keys):
         columns = [column for column in columns if keys[column] not in ("", "id")]
     numbered = [column for column in columns if keys[column][-1:].isdigit()]
-    others = sorted({*columns} - {*numbered}) if len(numbered) > 3 else []
+    others = {*columns} - {*numbered} if len(numbered) > 3 else set()
     chosen = _named_label(keys, label)
-    candidates = others or sorted(text.intersection(columns))
+    candidates = sorted(others or text.intersection(columns))
     guessed = chosen is None and not candidates
     if chosen is None:
         if len(candidates) > 1 or (guessed and all(keys[c].startswith("pix") for c in columns)):
@@ -129,7 +129,7 @@ def _columns(
         chosen = (candidates or columns)[0]
     pixels = [column for column in columns if column != chosen]
     if len(pixels) != size and 2 * len(others) < len(columns):  # notes beside numbered pixels
-        for column in {*others} - text - {chosen}:
+        for column in others - text - {chosen}:
             if size is None:
                 raise ValueError(
                     f"column {column + 1} ({keys[column]!r:.40}) does not look like a pixel: "
