@@ -59,9 +59,11 @@ class Batches:
         else:
             inputs = (dataset.x[start : start + size] for start in range(0, count, size))
         for group in groups:
-            x, y = adopt(next(inputs)), adopt(dataset.labels[group])
-            yield x if self.device is None else x.to(self.device), y
-            del x, y  # so that the buffer can hold a later batch
+            x = adopt(next(inputs))
+            x = x if self.device is None else x.to(self.device)
+            x.preprocessing = dataset.preprocessing  # a pretrained model must not normalise again
+            yield x, adopt(dataset.labels[group])
+            del x  # so that the buffer can hold a later batch
 
 
 batches = Batches

@@ -133,6 +133,7 @@ def test_prediction_sees_the_pixels_that_training_saw(tmp_path, size):
     path = write(tmp_path, ["a/1.jpg"], encoded("JPEG")) / "a/1.jpg"
     dataset = data.image_folder(tmp_path, size, transform=[T.CenterCrop(3), T.Normalize(0.5, 2)])
     ((x, _),) = data.batches(dataset, 1, shuffle=True)
+    assert x.preprocessing == dataset.preprocessing
     with Image.open(path) as opened:
         for source in path, str(path), opened, opened.copy():
             assert np.array_equal(dataset.preprocessing(source), x.numpy()[0])
