@@ -127,6 +127,7 @@ def add(a: Any, b: Any) -> Any:
 
 class _Mode(threading.local):
     recording = True
+    witness: Callable[[Op, Sequence[Any], Any], None] | None = None  # of (op, operands, result)
 
 
 mode = _Mode()

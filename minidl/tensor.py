@@ -54,6 +54,7 @@ class Tensor(Storage):
     grad: "Tensor | None" = None
     role: Literal["parameter", "constant", "result"] = "result"
     probabilities: Probabilities | None = None
+    preprocessing: Any = None  # on a dataset's batches: how their pictures were prepared
 
     def __init__(
         self,
@@ -319,6 +320,8 @@ def record(
         result.node = node(value.shape, value.dtype, op, sources)
         if not isinstance(value, Pending) and value.size <= 16:
             result.node.value = value
+    if autograd.mode.witness:
+        autograd.mode.witness(op, operands, result)
     return result
 
 

@@ -15,7 +15,7 @@ from minidl.ops import activations, shaping
 from minidl.ops.convolution import conv2d
 from minidl.ops.dense import dense
 from minidl.ops.dropout import check_rate, dropout
-from minidl.ops.normalization import batch_norm
+from minidl.ops.normalization import batch_norm, check_settings
 from minidl.ops.pooling import avg_pool2d, max_pool2d
 from minidl.ops.windows import NCHW, Padding, Size, check_images, margins, pair, whole, window_over
 from minidl.tensor import Tensor, as_tensor
@@ -162,8 +162,7 @@ class BatchNorm(Weighted):
     """Normalises each channel: by the batch in training, by running averages otherwise."""
 
     def __init__(self, *, momentum: float = 0.1, eps: float = 1e-5) -> None:
-        if not (0 <= momentum <= 1 and eps > 0):
-            raise ValueError(f"momentum must be in 0..1 and eps above 0, not {momentum} and {eps}")
+        check_settings(momentum, eps)
         self.momentum, self.eps = momentum, eps
 
     def forward(self, x: Tensor) -> Tensor:
@@ -175,6 +174,9 @@ class BatchNorm(Weighted):
         state = self.weight, self.bias, self.running_mean, self.running_var
         training = self.training and not self.frozen
         return batch_norm(x, *state, training=training, momentum=self.momentum, eps=self.eps)
+
+    def multiply_adds(self, output_shape: Shape) -> int:
+        return 0  # published counts leave it out, since it can be folded into the layer before
 
 
 def _channels(x: Tensor) -> int:

@@ -18,27 +18,30 @@ from minidl_kernels import Shape
 Observer = Callable[["Module", tuple[Any, ...], Callable[..., Any]], Any]
 
 
-class _Watch(threading.local):
+class _Thread(threading.local):
     observer: Observer | None = None
 
+    def __init__(self) -> None:
+        self.modes: dict[int, bool] = {}  # by id, the modules inside `in_mode`
 
-_watch = _Watch()
+
+_thread = _Thread()
 
 
 @contextmanager
 def observe(observer: Observer | None) -> Iterator[None]:
     """Route this thread's calls of any module through `observer`."""
-    previous, _watch.observer = _watch.observer, observer
+    previous, _thread.observer = _thread.observer, observer
     try:
         yield
     finally:
-        _watch.observer = previous
+        _thread.observer = previous
 
 
 class Module:
     """Subclass it, keep layers and tensors as attributes, and write `forward`."""
 
-    training = True
+    _training = True
     frozen = False
     built = True  # False on a layer that has yet to see the size of its input
     device = "cpu"
@@ -52,9 +55,9 @@ class Module:
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         inputs = tuple(map(self._as_input, inputs))
         try:
-            if _watch.observer is None:
+            if _thread.observer is None:
                 return self.forward(*inputs, **options)
-            return _watch.observer(self, inputs, lambda *x: self.forward(*x, **options))
+            return _thread.observer(self, inputs, lambda *x: self.forward(*x, **options))
         except ShapeError as error:
             self._locate(error)
             raise
@@ -136,6 +139,17 @@ class Module:
 
     # Modes
 
+    @property
+    def training(self) -> bool:
+        return _thread.modes.get(id(self), self._training)
+
+    @training.setter
+    def training(self, training: bool) -> None:
+        if id(self) in _thread.modes:
+            _thread.modes[id(self)] = training
+        else:
+            self._training = training
+
     def train(self, training: bool = True) -> Self:
         """Switch dropout and batch statistics on."""
         for module in self.modules():
@@ -147,14 +161,14 @@ class Module:
 
     @contextmanager
     def in_mode(self, training: bool) -> Iterator[None]:
-        """Train or evaluate for a while, then give each module its own mode back."""
-        before = [(module, module.training) for module in self.modules()]
+        """Train or evaluate for a while, in this thread only, so that threads can share a model."""
+        modules, before = self.modules(), _thread.modes
+        _thread.modes = before | {id(module): training for module in modules}
         try:
-            self.train(training)
+            self.train(training)  # which a subclass may have overridden
             yield
         finally:
-            for module, was_training in before:
-                module.training = was_training
+            _thread.modes = before
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

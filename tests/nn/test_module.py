@@ -1,4 +1,6 @@
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -140,3 +142,26 @@ def test_an_observer_sees_each_call_while_it_is_set():
     model(normal(2, 8, 8, 3))
     shapes = [(2, 6, 6, 4), (2, 3, 3, 4), (2, 36), (2, 36), (2, 2), (2, 2)]
     assert seen == list(zip([*model, model], shapes))
+
+
+def test_a_passing_mode_belongs_to_one_thread():
+    model, inside, left = small(), threading.Event(), threading.Event()
+
+    def evaluate():
+        with model.evaluating():
+            inside.set()
+            left.wait()
+            return model[3].training
+
+    with ThreadPoolExecutor(1) as pool:
+        with model.evaluating():
+            other = pool.submit(evaluate)
+            inside.wait()
+        meanwhile = model[3].training
+        left.set()
+    assert (meanwhile, other.result(), model[3].training) == (True, False, True)
+
+
+def test_multiply_adds():
+    assert small()[0].multiply_adds((6, 6, 4)) == 6 * 6 * 4 * 27
+    assert nn.BatchNorm().build((4,)).multiply_adds((4,)) == 0
