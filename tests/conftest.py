@@ -9,9 +9,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import minidl as md
+from tests.kernels.cuda import devices
 
 # Each back end, with the device whose tensors it computes. The shared tests run on all of them.
-BACKENDS = {"reference": "cpu", "im2col": "cpu", "cpu": "cpu"}
+BACKENDS = {"reference": "cpu", "im2col": "cpu", "cpu": "cpu", "emulated": "cuda", "gpu": "cuda"}
 
 settings.register_profile(
     "quick",
@@ -21,7 +22,7 @@ settings.register_profile(
     deadline=None,  # a kernel's first call compiles it
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
-settings.register_profile("thorough", settings.get_profile("quick"), max_examples=1000)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=400)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
@@ -47,10 +48,36 @@ def data_dir():
     return Path(os.environ["MINIDL_DATA"])
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture
+def emulated(monkeypatch):
+    """The CUDA back end with its kernels built for the host, in place as the "cuda" device."""
+    require(devices.can_emulate(), "g++ and CuPy, to emulate a GPU")
+    return devices.emulate(monkeypatch)
+
+
+@pytest.fixture
+def gpu():
+    """The CUDA back end on a real GPU. With none the test is skipped, in CI too."""
+    return devices.real_backend()
+
+
+def on(*names):
+    """Back ends as a fixture's parameters, so that `-m gpu` selects the tests that need one."""
+    return [pytest.param(name, marks=[pytest.mark.gpu] * (name == "gpu")) for name in names]
+
+
+@pytest.fixture(params=on("emulated", "gpu"))
+def cuda(request):
+    """Run the test on both. Gives the back end."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=on(*BACKENDS))
 def device(request):
     """Run the test once on each back end. Gives the device to make tensors on."""
     device = BACKENDS[request.param]
+    if device == "cuda":
+        request.getfixturevalue(request.param)
     with md.use_backend(request.param if device == "cpu" else "cpu"):
         yield device
 

@@ -41,8 +41,8 @@ def binary(ours, *, positive=False):
 
 
 @st.composite
-def reduction(draw, ours, theirs):
-    shape, keep = draw(shapes(1)), draw(st.booleans())
+def reduction(draw, ours, theirs, shape=None):
+    shape, keep = shape or draw(shapes(1)), draw(st.booleans())
     axis = draw(st.none() | npst.valid_tuple_axes(len(shape), min_size=1) | st.just(-1))
     every = tuple(range(len(shape))) if axis is None else axis
     return Call(
@@ -242,7 +242,7 @@ def pool(draw, name, fill):
 
 
 @st.composite
-def batch_norm(draw, training):
+def batch_norm(draw, training, batch=None):
     channels = draw(st.sampled_from([3, 1, 19]))
     statistics = normal(channels), normal(channels, seed=1) ** 2 + 0.5
 
@@ -255,13 +255,13 @@ def batch_norm(draw, training):
         y = torch.nn.functional.batch_norm(x.movedim(-1, 1), *running, weight, bias, training)
         return y.movedim(1, -1)
 
-    shape = (draw(st.integers(4, 6)), *draw(shapes())[:2], channels)
-    return Call(ours, theirs, [shape, (channels,), (channels,)])
+    batch = batch or (draw(st.integers(4, 6)), *draw(shapes())[:2])
+    return Call(ours, theirs, [(*batch, channels), (channels,), (channels,)])
 
 
 @st.composite
-def cross_entropy(draw, last=lambda x: x, soft=False):
-    rows, classes = draw(st.integers(1, 5)), draw(st.integers(2, 20))
+def cross_entropy(draw, last=lambda x: x, soft=False, shape=None):
+    rows, classes = shape or (draw(st.integers(1, 5)), draw(st.integers(2, 20)))
     labels = draw(npst.arrays(np.int64, rows, elements=st.integers(0, classes - 1)))
     labels = np.eye(classes)[labels] * 0.75 + 0.25 / classes if soft else labels
     return Call(
@@ -273,8 +273,8 @@ def cross_entropy(draw, last=lambda x: x, soft=False):
 
 
 @st.composite
-def binary_cross_entropy(draw, last=lambda x: x):
-    labels = draw(npst.arrays(float, shapes(), elements=st.sampled_from([0, 1, 0.25])))
+def binary_cross_entropy(draw, last=lambda x: x, shape=None):
+    labels = draw(npst.arrays(float, shape or shapes(), elements=st.sampled_from([0, 1, 0.25])))
 
     def theirs(torch, x):
         targets = torch.tensor(labels, dtype=x.dtype)
@@ -330,4 +330,27 @@ CALLS = {
     "mse": shapes().map(
         lambda shape: Call(md.mse, lambda torch, a, b: ((a - b) ** 2).mean(), [shape, shape])
     ),
+}
+
+
+def resized(name, *choices):
+    pairs = st.tuples(CALLS[name], st.sampled_from(choices))
+    return pairs.map(lambda pair: pair[0]._replace(shapes=pair[1]))
+
+
+# A back end may leave small arrays to NumPy. These calls are large enough for its own kernels.
+BIG = (3, 143, 21)
+UNARY = "with numbers", "square and cube", "abs", "exp", "log", "sqrt", "relu", "tanh", "sigmoid"
+BINARY = "add", "subtract", "multiply", "divide", "power"
+LARGE = {
+    **{name: resized(name, [BIG]) for name in (*UNARY, "softmax", "log_softmax")},
+    **{name: resized(name, [BIG, BIG], [BIG, (21,)], [(3, 143, 1), BIG]) for name in BINARY},
+    "sum": reduction("sum", "sum", BIG),
+    "mean": reduction("mean", "mean", BIG),
+    "max": reduction("max", "amax", BIG),
+    "batch_norm in training": batch_norm(True, (3, 3000)),
+    "batch_norm in evaluation": batch_norm(False, (3, 3000)),
+    "cross_entropy": cross_entropy(shape=(429, 21)),
+    "binary_cross_entropy": binary_cross_entropy(shape=(429, 21)),
+    "mse": resized("mse", [BIG, BIG]),
 }

@@ -2,18 +2,19 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 
 import minidl as md
 from tests.arrays import assert_close, leaf, normal
-from tests.ops.catalog import CALLS
+from tests.ops.catalog import CALLS, LARGE
 
 
-def for_calls_of(name, check):
+def for_calls_of(name, check, table=CALLS):
     share = 1 if "conv" in name or "pool" in name else 3  # windows have the most ways to go wrong
     fewer = settings(max_examples=settings.default.max_examples // share)
-    fewer(given(CALLS[name])(check))()
+    fewer(given(table[name])(check))()
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -25,22 +26,29 @@ def test_finite_differences(device, name):
     for_calls_of(name, check)
 
 
+def assert_matches_pytorch(device, torch, call):
+    ours = [leaf(x, device) for x in call.arrays()]
+    theirs = [torch.tensor(x.numpy(), dtype=torch.float64, requires_grad=True) for x in ours]
+    y = call.ours(*ours)
+    expected = (partial(call.theirs, torch) if call.theirs else call.ours)(*theirs)
+    assert y.dtype == "float32"
+    assert_close(y, expected.detach().numpy(), 1e-4)
+    weights = normal(*y.shape) if y.shape else np.array(1000.0)  # a mean's gradients are small
+    y.backward(weights)
+    expected.backward(torch.tensor(weights))
+    for x, twin in zip(ours, theirs):
+        assert x.grad.dtype == "float32"
+        assert_close(x.grad, twin.grad.numpy(), 1e-4)
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_values_and_gradients_match_pytorch(device, torch, name):
-    def check(call):
-        ours = [leaf(x, device) for x in call.arrays()]
-        theirs = [torch.tensor(x.numpy(), dtype=torch.float64, requires_grad=True) for x in ours]
-        y = call.ours(*ours)
-        expected = (partial(call.theirs, torch) if call.theirs else call.ours)(*theirs)
-        assert y.dtype == "float32"
-        assert_close(y, expected.detach().numpy(), 1e-4)
-        y.backward(normal(*y.shape))
-        expected.backward(torch.tensor(normal(*y.shape)))
-        for x, twin in zip(ours, theirs):
-            assert x.grad.dtype == "float32"
-            assert_close(x.grad, twin.grad.numpy(), 1e-4)
+    for_calls_of(name, lambda call: assert_matches_pytorch(device, torch, call))
 
-    for_calls_of(name, check)
+
+@pytest.mark.parametrize("name", LARGE)
+def test_large_inputs_match_pytorch(device, torch, name):
+    for_calls_of(name, lambda call: assert_matches_pytorch(device, torch, call), LARGE)
 
 
 def test_dropout(device):

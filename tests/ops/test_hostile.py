@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as npst
 import minidl as md
 from minidl.tensor import adopt
 from tests.arrays import assert_close, normal
-from tests.ops.catalog import CALLS
+from tests.ops.catalog import CALLS, LARGE
 
 CLEAR = ValueError, TypeError, IndexError, OverflowError, MemoryError
 LAYOUTS = ["plain", "reversed", "every other", "transposed", "broadcast", "read-only"]
@@ -181,10 +181,10 @@ def test_hostile_arguments(device, name):
     check()
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if "block" not in name])
+@pytest.mark.parametrize("name", CALLS)
 def test_layout_does_not_change_a_result(device, name):
     @settings(max_examples=settings.default.max_examples // 8)
-    @given(CALLS[name])
+    @given(LARGE.get(name, CALLS[name]))
     def check(drawn):
         for layout in LAYOUTS[1:]:
             views = [Odd(shape, layout).make(device) for shape in drawn.shapes]
