@@ -25,7 +25,7 @@ class Normalize(Layer):
         if x.shape[3] not in (1, len(shift)):
             raise ShapeError(f"expected {len(shift)} channels, got {x.shape}{layout_hint(x.shape)}")
         # A dataset's batch says how it was made. Other input is taken to be made the model's way.
-        made = getattr(x, "preprocessing", None) or self.preprocessing
+        made = x.preprocessing or self.preprocessing
         for step in made.transform if made else ():
             if isinstance(step, transforms.Normalize):
                 scale, shift = scale * step.std, shift + scale * step.mean

@@ -63,7 +63,7 @@ def confusion(
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
     if len(counts) <= MAX_NAMED:
         size = 10 if len(counts) <= 20 else 7
-        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         style = LITERAL | (slant if max(map(len, names)) > 3 else {})
         axes.set_xticks(range(len(names)), names, fontsize=size, **style)
         axes.set_yticks(range(len(names)), names, fontsize=size, **LITERAL)
