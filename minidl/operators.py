@@ -240,16 +240,10 @@ class Index(Op):
 
     def forward(self, x: Array) -> Array:
         self.x_shape = x.shape
-        picked: Array = self.backend.xp.asarray(x[self.index])
-        return picked
+        return self.backend.pick(x, self.index)
 
     def backward(self, grad: Array) -> Gradients:
-        dx = self.backend.full(self.x_shape, 0, grad.dtype)
-        if any(isinstance(part, np.ndarray) for part in self.index):
-            self.backend.xp.add.at(dx, self.index, grad)  # an element may be picked twice
-        else:
-            dx[self.index] = grad
-        return [dx]
+        return [self.backend.pick_grad(grad, self.x_shape, self.index)]
 
 
 class Move(Op):
@@ -261,7 +255,12 @@ class Move(Op):
         self.target, self.dtype = target, dtype
 
     def forward(self, x: Array) -> Array:
-        return self.target.upload(self.backend.download(x), self.dtype)
+        return transfer(x, self.backend, self.target, self.dtype)
 
     def backward(self, grad: Array) -> Gradients:
-        return [self.backend.upload(self.target.download(grad), grad.dtype)]
+        return [transfer(grad, self.target, self.backend, grad.dtype)]
+
+
+def transfer(x: Array, source: Backend, target: Backend, dtype: Any) -> Array:
+    """A copy, by way of the host only if the devices differ."""
+    return target.upload(x if source.device == target.device else source.download(x), dtype)

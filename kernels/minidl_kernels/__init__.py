@@ -29,4 +29,8 @@ def get_backend(name: str) -> Backend:
         from minidl_kernels.cpu.backend import CpuBackend, Im2colBackend
 
         return CpuBackend() if name == "cpu" else Im2colBackend()
+    if name == "cuda":
+        from minidl_kernels.cuda import connect
+
+        return connect()
     raise ValueError(f"unknown back end {name!r}: choose reference, im2col, cpu or cuda")

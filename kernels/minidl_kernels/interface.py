@@ -83,7 +83,7 @@ class Backend(ABC):
         return out
 
     def upload(self, values: Array, dtype: DTypeLike) -> Array:
-        """A C-ordered copy of a NumPy array, on this device."""
+        """A C-ordered copy, on this device, of a NumPy array or of one of its own."""
         out = self.empty(values.shape, dtype)
         out[...] = values
         return out
@@ -91,6 +91,18 @@ class Backend(ABC):
     def download(self, array: Array) -> Array:
         """As a NumPy array, which may share memory with `array`."""
         return array
+
+    def pick(self, x: Array, index: tuple[Any, ...]) -> Array:
+        """`x[index]`, with NumPy's rules and errors. Arrays in the index are NumPy's."""
+        return np.asarray(x[index])
+
+    def pick_grad(self, grad: Array, x_shape: Shape, index: tuple[Any, ...]) -> Array:
+        dx = self.full(x_shape, 0, grad.dtype)
+        if any(isinstance(part, np.ndarray) for part in index):
+            np.add.at(dx, index, grad)  # an element may be picked twice
+        else:
+            dx[index] = grad
+        return dx
 
     # Elementwise arithmetic and sums
 

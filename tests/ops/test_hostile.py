@@ -57,12 +57,12 @@ def odd(shapes):
 
 def usually(good, bad):
     """With several arguments, nearly every call would otherwise fail at the first check."""
-    return st.sampled_from([good] * 5 + [bad]).flatmap(lambda strategy: strategy)
+    return st.sampled_from([good] * 9 + [bad]).flatmap(lambda strategy: strategy)
 
 
-def near(*usual):
-    """A tensor that usually has one of these shapes."""
-    return odd(usually(st.sampled_from(usual), SHAPES))
+def near(best, *others):
+    """A tensor that usually has one of these shapes, and most often the first."""
+    return odd(usually(st.sampled_from([best] * (len(others) + 1) + [*others]), SHAPES))
 
 
 SHAPES = npst.array_shapes(min_dims=0, max_dims=5, min_side=0, max_side=4)
@@ -112,7 +112,7 @@ def dropout(x, rate):
 NUMBER = st.integers(0, 9)
 FILTERS = near((3, 3, 4, 4), (1, 1, 4, 4), (3, 3, 2, 4), (3, 3, 4, 0), (0, 3, 4, 4))
 CONV = {"groups": usually(st.sampled_from([1, 1, 2]), NONSENSE), **WINDOW}
-ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv, operator.lt, operator.eq
+ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv, operator.lt, operator.ge
 ELEMENTWISE = md.relu, md.tanh, md.sigmoid, abs, method("exp"), method("log"), method("sqrt")
 HOSTILE = {
     "arithmetic": call(one_of(*ARITHMETIC), NUMBER, MATRIX, MATRIX | NONSENSE),
@@ -154,7 +154,7 @@ def outcome(device, function, arguments, options, weighted):
         y = function(*made, **options)
     except CLEAR as error:
         assert str(error)
-        return type(error)
+        return MemoryError if isinstance(error, MemoryError) else type(error)
     if y.requires_grad:  # a plain sum sends back a read-only gradient whose strides are all 0
         (y * normal(*y.shape) if weighted else y).sum().backward()
     return [y, *(x.grad for x in made if isinstance(x, md.Tensor) and x.grad is not None)]
@@ -174,6 +174,9 @@ def assert_same_outcome(device, *arguments):
 
 @pytest.mark.parametrize("name", HOSTILE)
 def test_hostile_arguments(device, name):
+    share = 3 if "conv" in name or "pool" in name else 1  # they have the most arguments
+
+    @settings(max_examples=settings.default.max_examples * share)
     @given(HOSTILE[name], st.booleans())
     def check(drawn, weighted):
         assert_same_outcome(device, *drawn, weighted)

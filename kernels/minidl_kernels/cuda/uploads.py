@@ -1,0 +1,61 @@
+"""Copy arrays to the GPU without waiting for it."""
+
+import threading
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from minidl_kernels.cuda.launch import Gpu
+from minidl_kernels.interface import Array
+
+LARGE = 1 << 20  # bytes from which a copy is worth a stream of its own
+AHEAD = 512 << 20  # bytes that may be on their way, if that is more than two copies
+
+
+class Transfer(NamedTuple):
+    """Memory that must not be reused until the GPU has passed an event."""
+
+    event: Any
+    pinned: Array
+    landed: Array
+
+
+class Uploader:
+    """The host runs ahead of the GPU, so a batch travels while the step before it computes."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.stream = gpu, gpu.cupy.cuda.Stream(non_blocking=True)
+        self.transfers: deque[Transfer] = deque()
+        self.lock = threading.Lock()
+
+    def upload(self, values: Array, dtype: DTypeLike) -> Array:
+        cupy, size = self.gpu.cupy, values.size * np.dtype(dtype).itemsize
+        if size < LARGE:  # CuPy pins a copy, and queues it among the kernels
+            return cupy.array(values, dtype, order="C")  # type: ignore[no-any-return]
+        with self.lock:
+            self._retire(size)
+            # CuPy reuses a stream's memory as soon as it is freed, trusting to that stream's
+            # order. So each stream has its own array: one to land in, and one to compute with.
+            with self.stream:
+                landed = self.gpu.empty(values.shape, dtype)
+            out = self.gpu.empty(values.shape, dtype)
+            pinned = np.ndarray(values.shape, dtype, cupy.cuda.alloc_pinned_memory(size))
+            pinned[...] = values
+            landed.set(pinned, self.stream)  # type: ignore[attr-defined]
+            computing = cupy.cuda.get_current_stream()
+            computing.wait_event(self.stream.record())
+            out[...] = landed
+            self.transfers.append(Transfer(computing.record(), pinned, landed))
+        return out
+
+    def _retire(self, wanted: int) -> None:
+        """Forget finished transfers. If the host is too far ahead, wait for the oldest."""
+        transfers = self.transfers
+        while transfers:
+            if not transfers[0].event.done:
+                if len(transfers) < 2 or wanted + sum(t.pinned.nbytes for t in transfers) <= AHEAD:
+                    return
+                transfers[0].event.synchronize()
+            transfers.popleft()

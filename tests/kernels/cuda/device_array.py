@@ -1,0 +1,147 @@
+"""A stand-in for `cupy.ndarray`. NumPy does the arithmetic, under CuPy's restrictions.
+
+It never turns into a NumPy array or mixes with one, has only what the installed CuPy's array has,
+and notes each time that the host would have to wait for the GPU.
+"""
+
+import inspect
+import re
+from functools import cache
+from types import SimpleNamespace
+
+import cupy
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+waits = []  # why the host has waited, each time
+
+ATTRIBUTES = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides")
+READING = ("item", "tolist", "__bool__", "__float__", "__int__", "__repr__")
+SIZED_BY_VALUES = ("nonzero", "flatnonzero", "argwhere", "unique", "bincount", "compress")
+
+
+def unwrap(value):
+    if isinstance(value, np.ndarray):
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    if isinstance(value, tuple | list):
+        return type(value)(map(unwrap, value))
+    return value.memory if isinstance(value, ndarray) else value
+
+
+def wrap(result, source=None):
+    """Even a single number stays on the device. A view keeps its owner alive, as its `base`."""
+    if isinstance(result, list):
+        return [wrap(part, source) for part in result]
+    if not isinstance(result, np.ndarray | np.generic):
+        return result
+    if isinstance(source, ndarray) and np.may_share_memory(result, source.memory):
+        return ndarray(result, source if source.base is None else source.base)
+    return ndarray(np.asarray(result))
+
+
+@cache
+def signature(function):
+    """CuPy's compiled functions give their signature only in their docstring's first line."""
+    try:
+        return inspect.signature(function)
+    except ValueError:
+        listed = re.match(r"[\w.]+\((.*)\)", function.__doc__ or "")
+        if not listed:
+            return inspect.signature(lambda *args, **kwargs: None)
+        untyped = re.sub(r"\w+ (?=\w)", "", listed[1])
+        return inspect.signature(eval(f"lambda {untyped}: None"))
+
+
+def delegate(real, function, *args, **kwargs):
+    """Call NumPy's `function`, with arguments that CuPy's `real` one accepts."""
+    if not isinstance(real, cupy.ufunc):
+        signature(real).bind(*args, **kwargs)
+    if function.__name__ in SIZED_BY_VALUES:
+        waits.append(function.__name__)
+    with np.errstate(all="ignore"):
+        result = function(*unwrap(args), **{key: unwrap(value) for key, value in kwargs.items()})
+    if (out := kwargs.get("out")) is not None:
+        return out[0] if isinstance(out, tuple) else out
+    return wrap(result, args[0])
+
+
+class ndarray(NDArrayOperatorsMixin):
+    def __init__(self, memory, base=None):
+        self.memory, self.base = memory, base
+
+    def __getattr__(self, name):
+        real = getattr(cupy.ndarray, name)
+        if name in ATTRIBUTES:
+            return getattr(self.memory, name)
+        if name.startswith("_") or not callable(real):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: delegate(
+            real, getattr(np.ndarray, name), self, *args, **kwargs
+        )
+
+    @property
+    def flags(self):
+        flags = self.memory.flags
+        return SimpleNamespace(c_contiguous=flags.c_contiguous, f_contiguous=flags.f_contiguous)
+
+    @property
+    def T(self):
+        return self.transpose()
+
+    def astype(self, dtype, order="K", *, copy=True):
+        return self if not copy and self.dtype == dtype else wrap(self.memory.astype(dtype, order))
+
+    def __copy__(self):
+        return self.copy()
+
+    def __len__(self):
+        return len(self.memory)
+
+    def __iter__(self):
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index):
+        return wrap(self.memory[_basic(index)], self)
+
+    def __setitem__(self, index, value):
+        self.memory[_basic(index)] = unwrap(value)
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
+        assert method == "__call__", "CuPy's ufunc.at sums with atomics, in no fixed order"
+        if not all(isinstance(x, ndarray | np.ndarray | np.generic | int | float) for x in inputs):
+            return NotImplemented
+        return delegate(getattr(cupy, ufunc.__name__), ufunc, *inputs, **kwargs)
+
+    def __array_function__(self, function, types, args, kwargs):
+        return delegate(getattr(cupy, function.__name__), function, *args, **kwargs)
+
+    def get(self):
+        waits.append("get")
+        return self.memory.copy()
+
+    def set(self, arr, stream):
+        """The copy is only queued."""
+        assert arr.dtype == self.dtype and arr.shape == self.shape and self.flags.c_contiguous
+        stream.queue.append(lambda memory=self.memory: np.copyto(memory, arr))
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        return self  # in place of a capsule, for `from_dlpack`
+
+
+for _name in READING:
+    setattr(ndarray, _name, lambda self, name=_name: getattr(self.get(), name)())
+
+
+def _basic(index):
+    parts = index if isinstance(index, tuple) else (index,)
+    for part in parts:
+        assert not isinstance(part, ndarray | np.ndarray | list), "CuPy checks no bounds here"
+        if isinstance(part, slice):
+            np.array([n or 0 for n in (part.start, part.stop, part.step)], np.int64)
+    return parts if any(part is Ellipsis for part in parts) else (*parts, ...)

@@ -1,0 +1,100 @@
+"""A stand-in for the `cupy` module, so that the back end's own Python runs with no GPU."""
+
+import math
+import time
+from functools import partial
+from types import SimpleNamespace
+
+import cupy
+import numpy as np
+
+from tests.kernels.cuda.device_array import delegate, ndarray, waits
+from tests.kernels.cuda.host_kernels import RawModule
+
+MEMORY = 1 << 30  # bytes in the largest array
+
+
+def __getattr__(name):
+    """Any other function is NumPy's, if CuPy has it too."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return partial(delegate, getattr(cupy, name), getattr(np, name))
+
+
+def empty(shape, dtype):
+    """Filled with ones in every bit, so that a float which nothing wrote is NaN."""
+    if (size := math.prod(shape) * np.dtype(dtype).itemsize) > MEMORY:
+        raise cupy.cuda.memory.OutOfMemoryError(size, 0)
+    return ndarray(np.full(size, 255, np.uint8).view(dtype).reshape(shape))
+
+
+def array(obj, dtype=None, order="K"):
+    return ndarray(np.array(obj.memory if isinstance(obj, ndarray) else obj, dtype, order=order))
+
+
+def asarray(a, dtype=None):
+    return a.astype(dtype or a.dtype, copy=False) if isinstance(a, ndarray) else array(a, dtype)
+
+
+def asnumpy(a):
+    return a.get()
+
+
+def from_dlpack(array):
+    return array.__dlpack__(stream=1, max_version=(1, 0))
+
+
+class Stream:
+    """Its copies happen as late as they may: when somebody waits for them."""
+
+    def __init__(self, non_blocking=False):
+        self.queue = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        pass
+
+    def record(self):
+        event = Event()
+        event.queue, self.queue = self.queue, []
+        return event
+
+    def wait_event(self, event):
+        for copy in event.queue:
+            copy()
+
+
+class Event:
+    """The GPU is as far behind as it may be: it has passed only the events from before a wait."""
+
+    def __init__(self):
+        self.record()
+
+    def record(self):
+        self.time, self.waits = time.perf_counter(), len(waits)
+
+    def synchronize(self):
+        waits.append("event")
+        self.waits = -1
+
+    @property
+    def done(self):
+        return self.waits < 0 or any(why != "event" for why in waits[self.waits :])
+
+
+cuda = SimpleNamespace(
+    Stream=Stream,
+    Event=Event,
+    get_current_stream=lambda stream=Stream(): stream,  # noqa: B008
+    get_elapsed_time=lambda start, end: (end.time - start.time) * 1000,
+    alloc_pinned_memory=bytearray,
+    runtime=SimpleNamespace(
+        deviceSynchronize=lambda: waits.append("device"),
+        getDevice=lambda: 0,
+        getDeviceProperties=lambda device: {"name": b"emulated", "totalGlobalMem": MEMORY},
+    ),
+)
+__version__ = cupy.__version__
+__all__ = ["RawModule", "ndarray"]
