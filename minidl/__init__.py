@@ -4,6 +4,7 @@ from minidl import data, explain, models, nn, optim, plots, training
 from minidl.autograd import no_grad
 from minidl.devices import set_threads, use_backend
 from minidl.errors import ShapeError
+from minidl.exchange import from_dlpack
 from minidl.function import Function
 from minidl.gradcheck import gradcheck
 from minidl.ops.activations import log_softmax, relu, sigmoid, softmax, tanh
@@ -37,6 +38,7 @@ __all__ = [
     "explain",
     "fit",
     "flatten",
+    "from_dlpack",
     "gradcheck",
     "im2col",
     "load",

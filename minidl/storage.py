@@ -73,6 +73,15 @@ class Storage:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.array.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """What `from_dlpack` in NumPy, CuPy and PyTorch calls. They get a copy of their own."""
+        if options.pop("copy", None) is False:
+            raise BufferError("a tensor hands out only copies of its values")
+        return self.array.copy().__dlpack__(**options)
+
     def __float__(self) -> float:
         return float(self.item())
 

@@ -64,8 +64,9 @@ class Tensor(Storage):
         dtype: DTypeLike | None = None,
         device: Device | None = None,
     ) -> None:
-        values = np.asarray(data)
-        device = device or (data.device if isinstance(data, Tensor) else "cpu")
+        origin = data.device if isinstance(data, Tensor) else None
+        device = device or origin or "cpu"
+        values = data.array if origin == device else np.asarray(data)
         dtype = "float32" if dtype is None and requires_grad else dtype
         super().__init__(values, choose_dtype(values.dtype, dtype), device)
         self.role = "constant"

@@ -189,10 +189,9 @@ class Module:
 
     def to(self, device: str | None = None, *, dtype: str | None = None) -> Self:
         """Move it, in place. The tensors stay the same objects, so optimizers follow."""
-        device = device or self.device
-        backend_for(device)  # fails here, with nothing moved, if there is no such device
+        backend_for(device or self.device)  # fails here, with nothing moved, if there is none
         for module in self.modules():
-            module.device = device
+            module.device = device or module.device
             for _, tensor in module.members():
                 if isinstance(tensor, Tensor) and tensor.is_leaf:
                     moved = tensor.to(device, dtype=dtype if tensor.dtype.kind == "f" else None)
