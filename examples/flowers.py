@@ -70,7 +70,8 @@ def report(name, model, history, blank=None):
     md.save(model, args.out / f"{name}.safetensors", like=train)
     loaded = md.load(args.out / f"{name}.safetensors", into=blank).to(args.device)
     chances = md.predict(loaded, valid.paths[0]).probabilities  # the file knows the preprocessing
-    np.testing.assert_allclose(chances, md.predict(model, valid[0][0]).probabilities, atol=1e-5)
+    before = md.predict(model, valid.subset([0])).probabilities
+    np.testing.assert_allclose(chances, before, atol=1e-5)
     print("The reloaded model gives the same probabilities.")
 
     result, photo = md.evaluate(loaded, valid), data.load_image(valid.paths[0])
