@@ -7,7 +7,7 @@ from importlib.metadata import version
 from minidl.devices import DEVICES, backend_for
 from minidl.training.tables import format_table
 
-PACKAGES = ("minidl", "numpy", "numba", "llvmlite", "pillow")
+PACKAGES = ("minidl", "numpy", "llvmlite", "pillow")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,9 @@
 
 import argparse
 import math
+from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 
 from minidl.cli.options import add_device, add_seed, path, positive
 from minidl.training.loop import INTERRUPTED
@@ -16,10 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=path, required=True, metavar="MODEL", help="the file to write")
     add("--overwrite", action="store_true", help="replace MODEL if it exists")
     add("--model", choices=PHOTO_SIZES, help="default: resnet18 for photos, otherwise small_cnn")
-    start = parser.add_mutually_exclusive_group().add_argument
-    choice = {"dest": "pretrained", "action": "store_const"}
-    start("--pretrained", const=True, help="a new head on frozen ImageNet weights", **choice)  # type: ignore[arg-type]
-    start("--from-scratch", const=False, help="random weights; needs no download", **choice)  # type: ignore[arg-type]
+    group = parser.add_mutually_exclusive_group()
+    start = partial(group.add_argument, dest="pretrained", action="store_const")
+    start("--pretrained", const=True, help="a new head on frozen ImageNet weights")
+    start("--from-scratch", const=False, help="random weights; needs no download")
     add("--size", type=_size, metavar="N|HxW", help="of the network's input, or a table's images")
     add("--epochs", type=positive, metavar="N", help="default: 10 to 30, more for less data")
     add("--batch-size", type=positive, default=32, metavar="N", help="default: 32")
@@ -53,9 +55,10 @@ def _size(text: str) -> tuple[int, int]:
 
 
 def _rate(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
-    return float(text)
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
 
 
 def _column(text: str) -> str | int:

@@ -41,7 +41,7 @@ class Callback:
         """The epoch is validated and in `run.history`."""
 
     def after_fit(self, run: Run) -> None:
-        """The run has finished, stopped or been interrupted."""
+        """The run is over, even if by an error."""
 
     def get_state(self) -> dict[str, Array]:
         return {}

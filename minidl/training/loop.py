@@ -81,8 +81,9 @@ def fit(
             loop.train(epochs, schedule)
     except KeyboardInterrupt:
         run.stop(INTERRUPTED)
-    for hook in hooks:
-        hook.after_fit(run)
+    finally:
+        for hook in hooks:
+            hook.after_fit(run)
     if run.history.stopped:
         progress.say(run.history.stopped, verbose)
     return run.history
@@ -236,7 +237,10 @@ def _prepare(
     if validation is None:
         return dataset, None, task
     held_out = as_dataset(validation)
-    return dataset, match_classes(held_out, dataset.classes, trial_output(model, held_out)), task
+    held_out = match_classes(held_out, dataset.classes, trial_output(model, held_out))
+    if task.classes and held_out.classes is None:  # only for its check of the labels
+        held_out.with_classes([str(number) for number in range(task.classes)])
+    return dataset, held_out, task
 
 
 def _checked(optimizer: Optimizer | None, model: Module) -> Optimizer:

@@ -1,11 +1,11 @@
 """Where the time of a training step goes."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import median
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,8 @@ class Profile:
     backward: float
 
     def __repr__(self) -> str:
-        forward, backward = (sum(layer[i] for layer in self.layers) for i in (2, 3))  # type: ignore[misc]
+        forward = sum(layer.forward for layer in self.layers)
+        backward = sum(layer.backward for layer in self.layers)
         rows = [["layer", "type", "forward ms", "backward ms", "share"]]
         for name, kind, there, back in [*self.layers, ("layer by layer", "", forward, backward)]:
             share = (there + back) / (forward + backward)
@@ -107,7 +108,7 @@ class _Clock:
 
     def lap(self) -> float:
         self.backend.download(self.backend.empty((1,), np.float32))  # waits for a GPU's queue
-        previous, self.mark = self.mark, time.perf_counter()
+        previous, self.mark = self.mark, perf_counter()
         return self.mark - previous
 
     def finish(self, value: Any) -> None:

@@ -34,6 +34,7 @@ def show_tally(bar: Any, tally: Tally) -> None:
     accuracy = "" if tally.accuracy is None else f", accuracy {tally.accuracy:.3f}"
     bar.set_postfix_str(f"loss {tally.loss:.4f}{accuracy}", refresh=False)
     bar.update(tally.samples - bar.n)
+    bar.refresh()
 
 
 def say(message: str, verbose: bool | None) -> None:

@@ -54,8 +54,6 @@ class Recipe:
         self.train, self.validation = data.split(
             self.dataset, options.validation, seed=options.seed
         )
-        if not len(self.validation):
-            raise ValueError("there is nothing to validate on: a class needs at least 2 images")
         models.set_preprocessing(self.model, self.dataset.preprocessing)
         self.model.classes, self.model.input_shape = self.dataset.classes, self.dataset.shape
         self.model.to(options.device)
@@ -136,9 +134,13 @@ class Recipe:
 
 
 def _outputs(dataset: data.Dataset) -> int:
-    if len(np.unique(dataset.labels)) < 2:
+    """How many the network needs, once it is clear that there is something to learn."""
+    present = len(np.unique(dataset.labels))
+    if present < 2:
         name = dataset.classes[0] if dataset.classes else dataset.labels[0]
         raise ValueError(f"training needs at least 2 classes, and there is only '{name}'")
+    if present == len(dataset):
+        raise ValueError("every image has a class of its own: a class needs at least 2 images")
     return len(dataset.classes) if dataset.classes else int(dataset.labels.max()) + 1
 
 
