@@ -15,6 +15,7 @@ COMMANDS = {
     "train": "train a classifier on a folder of pictures or a pixel table",
     "predict": "classify pictures with a saved model",
     "summary": "list a saved model's layers, classes and preprocessing",
+    "explain": "write a web page that follows a picture through a saved model",
     "bench": "time a ladder of convolution kernels, from naive loops to Winograd",
     "info": "show versions, CPU features, threads and GPU",
 }

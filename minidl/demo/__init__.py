@@ -27,8 +27,9 @@ def fashion(part: str) -> data.Dataset:
 
 def run_demo(folder: Path, *, epochs: int = EPOCHS, seed: int = 0, device: str = "cpu") -> None:
     picture, model_file = folder / "fashion.png", folder / "fashion.safetensors"
-    check_writable(picture)
-    check_writable(model_file)
+    page = folder / "fashion.html"
+    for path in picture, model_file, page:
+        check_writable(path)
     md.seed(seed)
     train, test = fashion("train"), fashion("test")
     model = md.models.small_cnn(len(CLASSES)).to(device)
@@ -54,6 +55,9 @@ def run_demo(folder: Path, *, epochs: int = EPOCHS, seed: int = 0, device: str =
     curves = history.plot(title="Training, validated on the test images")
     _stack([curves, _predictions(model, test.subset(range(SHOWN)))]).save(picture)
     print(f"Wrote {picture}: curves and predictions")
+    image, label = test[0]
+    md.explain.write_page(model, image, page, title=f"A test image: {CLASSES[int(label)]}")
+    print(f"Wrote {page}: open it in a browser to look inside the network")
 
 
 def _predictions(model: md.nn.Module, samples: data.Dataset) -> Any:

@@ -1,0 +1,138 @@
+"""Receptive fields: which pixels of the input can change a value.
+
+Every value carries the box of pixels that it depends on, and an op's box is the smallest around
+those of the values that it reads. A box is kept as (top, left, -bottom, -right), so that joining
+boxes is taking a minimum, and infinity is no box at all. The channels of a pixel share one.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidl import operators, plots
+from minidl.explain.inputs import one_picture, visible
+from minidl.explain.maps import picture_shape
+from minidl.explain.results import Result
+from minidl.explain.trace import Step, Trace
+from minidl.nn import Module
+from minidl.ops.activations import Activate, LogSoftmax, Softmax
+from minidl.ops.convolution import Conv2d
+from minidl.ops.dense import Dense
+from minidl.ops.dropout import Dropout
+from minidl.ops.normalization import BatchNorm
+from minidl.ops.pooling import AvgPool2d, MaxPool2d
+from minidl.ops.shaping import Concatenate, Pad
+from minidl.ops.windows import pair
+from minidl.plots.canvas import ORANGE
+from minidl.plots.pictures import draw
+from minidl_kernels import Array, Pair, get_backend
+from minidl_kernels.reference.convolution import gather
+
+if TYPE_CHECKING:
+    from minidl.plots.notebook import Figure
+
+WINDOWED = Conv2d, MaxPool2d, AvgPool2d
+POINTWISE = Activate, BatchNorm, Dropout, Softmax, LogSoftmax, operators.Binary, operators.Unary
+
+
+@dataclass(frozen=True, eq=False)
+class Field(Result):
+    """The pixels `image[top:bottom, left:right]`."""
+
+    top: int
+    left: int
+    bottom: int
+    right: int
+    title: str = field(repr=False)
+    image: Array = field(repr=False)
+
+    @property
+    def size(self) -> Pair:
+        return self.bottom - self.top, self.right - self.left
+
+    @property
+    def mask(self) -> Array:
+        inside = np.zeros(self.image.shape[:2], bool)
+        inside[self.top : self.bottom, self.left : self.right] = True
+        return inside
+
+    def figure(self) -> "Figure":
+        from matplotlib.patches import Rectangle
+
+        figure, (height, width) = plots.figure(4.6, 4, self.title), self.size
+        axes = figure.add_subplot(xlabel=f"receptive field: {height} x {width} pixels")
+        draw(axes, self.image * np.where(self.mask, 1, 0.45)[..., None])
+        corner = self.left - 0.5, self.top - 0.5
+        axes.add_patch(Rectangle(corner, width, height, fill=False, color=ORANGE, linewidth=2))
+        return figure
+
+
+def receptive_field(
+    model: Module, layer: str | int, position: Pair | None = None, *, x: Any = None
+) -> Field:
+    """Of one (row, column) of a layer, by default the middle one, in the picture `x` or a blank."""
+    x = one_picture(model, np.full(picture_shape(model, None), 0.8) if x is None else x)
+    trace = Trace(model, x)
+    step = trace.layer(layer)
+    trace.node(step)
+    edges = all_edges(trace)[step]
+    edges = edges[:, 0] if step.is_map else _joined([edges]).reshape(4, 1, 1, 1)
+    rows, columns = edges.shape[1:3]
+    row, column = (rows // 2, columns // 2) if position is None else pair(position, "position", 0)
+    if row >= rows or column >= columns:
+        raise ValueError(f"layer {layer} has {rows}x{columns} positions, so no {position}")
+    top, left, bottom, right = as_pixels(edges[:, row, column, 0]).tolist()
+    title = f"Layer {layer}, row {row}, column {column}"
+    return Field(top, left, bottom, right, title, visible(model, x))
+
+
+def as_pixels(edges: Array) -> Array:
+    """(top, left, bottom, right), all 0 for a value that sees only padding."""
+    return np.where(np.isfinite(edges), np.abs(edges), 0).astype(np.int32)
+
+
+def all_edges(trace: Trace) -> dict[Step, Array]:
+    """For each step, an array of shape (4, *its shape without channels, 1)."""
+    rows, columns = np.indices(trace.input.value.shape[1:3], np.float32)
+    edges = {trace.input: np.stack([rows, columns, -rows - 1, -columns - 1])[:, None, ..., None]}
+    for step in list(trace.steps.values())[1:]:
+        boxes = _through(step, [edges[source] for source in step.sources])
+        edges[step] = np.broadcast_to(boxes, (4, *step.value.shape[:-1], 1))
+    return edges
+
+
+def _through(step: Step, given: list[Array]) -> Array:
+    op, first, ndim = step.op, given[0], step.value.ndim
+    on_first_only = not any(op.needs[1:])  # or else its weights depend on the input too
+    if ndim and all(source.value.ndim == ndim for source in step.sources):
+        if isinstance(op, WINDOWED) and on_first_only and first.shape[1] == 1:
+            return gather(first[:, 0], op.window, np.inf).min(3)[:, None]  # type: ignore[no-any-return]
+        if isinstance(op, Pad):
+            return np.pad(first, [(0, 0), *op.widths[:-1], (0, 0)], constant_values=np.inf)
+        if isinstance(op, operators.Reduction):
+            return first.min(tuple(axis + 1 for axis in op.axes), keepdims=True)  # type: ignore[no-any-return]
+        if _stays_in_place(op, ndim):
+            return reduce(np.minimum, given)
+    if op.rearranges and ndim and not isinstance(op, operators.Move):
+        mover, shape = copy.copy(op), step.sources[0].value.shape
+        mover.backend = get_backend("reference")
+        moved = [mover.forward(np.broadcast_to(edge, shape)) for edge in first]
+        return np.stack([edge.min(-1, keepdims=True, initial=np.inf) for edge in moved])
+    return _joined(given).reshape(4, *[1] * max(ndim, 1))  # an unknown op may read anything
+
+
+def _stays_in_place(op: Any, ndim: int) -> bool:
+    """Whether each output reads only the channels of its own pixel."""
+    if isinstance(op, Concatenate):
+        return op.axis == ndim - 1
+    if isinstance(op, Dense):
+        return not any(op.needs[1:])
+    return isinstance(op, (*POINTWISE, operators.Move)) and not getattr(op, "from_batch", False)
+
+
+def _joined(boxes: Sequence[Array]) -> Array:
+    return np.min([box.reshape(4, -1).min(1) for box in boxes], axis=0)  # type: ignore[no-any-return]

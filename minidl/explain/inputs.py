@@ -1,0 +1,53 @@
+"""From what a user gives to what a model takes, and back to something to look at."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from minidl.data import batches, transforms
+from minidl.nn import Module
+from minidl.tensor import Tensor
+from minidl.training.prediction import _as_inputs
+from minidl_kernels import Array
+
+
+def in_batches(model: Module, inputs: Any, size: int | None = None) -> Iterator[Tensor]:
+    """Anything that `predict` takes, or one image of any size. By default, all in one batch."""
+    if isinstance(inputs, Tensor | np.ndarray) and inputs.ndim == 3:
+        is_image = len(model.input_shape or inputs.shape) == 3
+        inputs = np.asarray(inputs)[None] if is_image else inputs
+    dataset = _as_inputs(model, inputs)
+    if not len(dataset):
+        raise ValueError("there are no inputs to look at")
+    made = getattr(inputs, "preprocessing", None)
+    for x, _ in batches(dataset, size or len(dataset)):
+        x.preprocessing = made or x.preprocessing
+        yield x
+
+
+def one_picture(model: Module, inputs: Any) -> Tensor:
+    x = next(in_batches(model, inputs, 2))
+    if len(x) > 1:
+        raise ValueError("this explains one picture at a time, but was given several")
+    if x.ndim != 4:
+        raise ValueError(f"expected a picture, (height, width, channels), not shape {x.shape[1:]}")
+    return x
+
+
+def black_and_white(preprocessing: Any) -> tuple[Array, Array]:
+    """What the darkest and the brightest pixel become on their way to the model."""
+    ends = np.array([[0.0], [1.0]])
+    for step in preprocessing.transform if preprocessing else ():
+        if isinstance(step, transforms.Normalize):
+            ends = (ends - step.mean) / step.std
+    return ends[0], ends[1]
+
+
+def visible(model: Module, x: Tensor) -> Array:
+    """The first picture of a batch as RGB in 0..1, with any normalisation undone."""
+    black, white = black_and_white(x.preprocessing or model.preprocessing)
+    pixels = np.nan_to_num((x.numpy()[0] - black) / (white - black))
+    pixels = pixels[..., :3] if pixels.shape[2] in (3, 4) else pixels.mean(2, keepdims=True)
+    low, high = min(pixels.min(), 0), max(pixels.max(), 1)
+    return np.broadcast_to((pixels - low) / (high - low), (*pixels.shape[:2], 3))

@@ -1,0 +1,197 @@
+"""Run a model once, unfused, and keep every op with its value. All else here reads that record."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from minidl import autograd, randomness
+from minidl.autograd import Node, Op
+from minidl.devices import backend_for, use_backend
+from minidl.nn import Module, Sequential, observe
+from minidl.nn.layers import Layer
+from minidl.tensor import Tensor, apply, arrays_of
+from minidl.training.prediction import _probabilities
+from minidl.training.task import class_count, known_classes, width
+from minidl_kernels import Array
+
+Target = int | str | None  # a class's number or name; None for the predicted one
+
+
+@dataclass(eq=False)
+class Step:
+    """A value that depends on the input, and the op that made it."""
+
+    name: str  # of the layer that it belongs to
+    value: Array
+    op: Any = None
+    sources: Sequence["Step"] = ()
+    operands: Sequence[Any] = field(default=(), repr=False)  # all of them, weights too
+
+    @property
+    def is_map(self) -> bool:
+        return self.value.ndim == 4
+
+
+@contextmanager
+def looking(model: Module) -> Iterator[None]:
+    """Evaluate, and leave the model and the random numbers as they were."""
+    model.parameters()  # raises if a layer is unbuilt: running it would create weights
+    state = randomness.get_state()
+    try:
+        with model.evaluating():
+            yield
+    finally:
+        randomness.set_state(state)
+
+
+class Trace:
+    def __init__(self, model: Module, x: Tensor) -> None:
+        self.model = model
+        self.steps: dict[Node, Step] = {}  # oldest first
+        self.layers: dict[str, Step] = {}  # each layer's output, and each op outside any layer
+        self._groups: dict[str, Step] = {}  # the output of each Sequential
+        self._names = {id(module): name for name, module in model.named_modules()}
+        self._inside: tuple[str, bool] = "", False  # the running module: its name; is it a layer?
+        plain = use_backend("im2col") if backend_for("cpu").fuses else nullcontext()
+        with looking(model), plain, autograd.recording(True):
+            start = self._start(x)
+            previous, autograd.mode.witness = autograd.mode.witness, self._note_op
+            try:
+                with observe(self._note_module):
+                    self.output: Tensor = model(start)
+            finally:
+                autograd.mode.witness = previous
+
+    def _start(self, x: Tensor) -> Tensor:
+        """An input that wants a gradient gives even a frozen model a graph."""
+        leaf = Tensor(x, requires_grad=True, device=self.model.device)
+        start = leaf.reshape(x.shape)  # no leaf, so that `forward` may say `x -= mean`
+        assert start.node is not None
+        start.preprocessing = x.preprocessing
+        self.input = self.steps[start.node] = Step("input", start.numpy())
+        return start
+
+    def _note_op(self, op: Op, operands: Sequence[Any], result: Tensor) -> None:
+        node = result.node
+        if node is None or not any(source in self.steps for source in node.inputs):
+            return
+        # Cut the weights out of this graph, which is ours alone: their gradients are not wanted.
+        node.inputs = [source if source in self.steps else None for source in node.inputs]
+        op.needs = tuple(source is not None for source in node.inputs)
+        sources = [self.steps[source] for source in node.inputs if source]
+        name, in_layer = self._inside
+        step = self.steps[node] = Step(name, result.numpy(), op, sources, arrays_of(operands))
+        if not in_layer:
+            step.name = self._unused(f"{name}.{op_name(op)}".lstrip("."))
+            self.layers[step.name] = step
+
+    def _note_module(self, module: Module, inputs: Any, forward: Callable[..., Any]) -> Any:
+        if module is self.model:
+            return forward(*inputs)
+        name = self._unused(self._names.get(id(module), type(module).__name__))
+        outer, self._inside = self._inside, (name, isinstance(module, Layer))
+        with autograd.recording(True):  # even if its caller said no_grad
+            output = forward(*inputs)
+        self._inside = outer
+        if isinstance(output, Tensor):
+            step = self.steps.get(output.node) or Step(name, output.numpy())  # type: ignore[arg-type]
+            if step.op and step.name == f"{name}.{op_name(step.op)}":  # its last op speaks for it
+                del self.layers[step.name]
+                step.name = name
+            (self._groups if isinstance(module, Sequential) else self.layers)[name] = step
+        return output
+
+    def _unused(self, name: str) -> str:
+        """A second use of a name is "name#2"."""
+        uses, taken = 1, self.layers | self._groups
+        while (unique := f"{name}#{uses}" if uses > 1 else name) in taken:
+            uses += 1
+        return unique
+
+    def layer(self, name: str | int) -> Step:
+        known = self.layers | self._groups
+        if str(name) not in known:
+            raise ValueError(f"no layer {name!r}: choose from {_listed(list(known))}")
+        return known[str(name)]
+
+    def node(self, step: Step) -> Node:
+        for node, other in self.steps.items():
+            if other is step:
+                return node
+        raise ValueError(f"no gradient leads from layer {step.name} back to the input")
+
+    # Classes
+
+    def classes(self) -> list[Any]:
+        output = self.output
+        if not isinstance(output, Tensor) or output.ndim not in (1, 2):
+            raise ValueError("the model must return one tensor, with a row of scores per input")
+        return known_classes(self.model, output) or list(range(class_count(output)))
+
+    def probabilities(self) -> Array:
+        self.classes()
+        with autograd.no_grad():
+            return self.output.backend.download(_probabilities(self.output))
+
+    def choose(self, target: Target) -> Array:
+        """The number of the class to explain, for each input."""
+        names = [str(name) for name in self.classes()]
+        if target is None:
+            return self.probabilities().argmax(1)  # type: ignore[no-any-return]
+        if target not in (names if isinstance(target, str) else range(len(names))):
+            raise ValueError(f"no class {target!r}: there are {len(names)}, {_listed(names)}")
+        number = names.index(target) if isinstance(target, str) else int(target)
+        return np.full(len(self.output), number)
+
+    # Gradients
+
+    def gradients(self, target: Target, until: Step | None = None) -> dict[Step, Array]:
+        """Of a class's score, at every step or as far back as `until`."""
+        weights = score_weights(self.output, self.choose(target))
+        with autograd.recording(True):
+            scores = logits(self.output)
+        if not self.steps.keys() & ([] if scores.node is None else autograd.ancestors(scores.node)):
+            raise ValueError("no gradient leads from the model's output back to its input")
+        assert scores.node is not None
+        return self.backward(scores.node, weights, until)
+
+    def backward(self, node: Node, grad: Array, until: Step | None = None) -> dict[Step, Array]:
+        backend, found = backend_for(self.model.device), {}
+        for reached, total in autograd.walk(node, backend.upload(grad, node.dtype), free=False):
+            if step := self.steps.get(reached):
+                found[step] = backend.download(autograd.computed(total))
+                if step is until:
+                    break
+        return found
+
+
+def logits(output: Tensor) -> Tensor:
+    """The scores behind a final softmax or sigmoid, whose own gradient vanishes once it is sure."""
+    trail = output.probabilities
+    if trail is None or trail.logits is None:
+        return output
+    scores = trail.logits
+    for op in trail.steps:
+        scores = apply(copy.copy(op), scores)
+    return scores
+
+
+def score_weights(output: Tensor, classes: Array) -> Array:
+    """What to multiply the logits by to get each class's score. One logit speaks against class 0."""
+    rows = classes[:, None] == np.arange(width(output)) if width(output) > 1 else 2 * classes - 1
+    return np.reshape(rows, output.shape).astype(output.dtype)
+
+
+def op_name(op: Op) -> str:
+    """As the function that applies it is spelt: MaxPool2d is max_pool2d."""
+    return re.sub("(?<=[a-z])(?=[A-Z])", "_", op.name).lower()
+
+
+def _listed(names: list[str]) -> str:
+    shown = [repr(name) for name in names]
+    return ", ".join(shown if len(shown) <= 16 else [*shown[:8], "...", *shown[-8:]])
