@@ -8,7 +8,7 @@ import numpy as np
 from minidl.data import batches, transforms
 from minidl.nn import Module
 from minidl.tensor import Tensor
-from minidl.training.prediction import _as_inputs
+from minidl.training.prediction import as_inputs
 from minidl_kernels import Array
 
 
@@ -17,7 +17,7 @@ def in_batches(model: Module, inputs: Any, size: int | None = None) -> Iterator[
     if isinstance(inputs, Tensor | np.ndarray) and inputs.ndim == 3:
         is_image = len(model.input_shape or inputs.shape) == 3
         inputs = np.asarray(inputs)[None] if is_image else inputs
-    dataset = _as_inputs(model, inputs)
+    dataset = as_inputs(model, inputs)
     if not len(dataset):
         raise ValueError("there are no inputs to look at")
     made = getattr(inputs, "preprocessing", None)

@@ -15,7 +15,7 @@ from minidl.devices import backend_for, use_backend
 from minidl.nn import Module, Sequential, observe
 from minidl.nn.layers import Layer
 from minidl.tensor import Tensor, apply, arrays_of
-from minidl.training.prediction import _probabilities
+from minidl.training.prediction import class_probabilities
 from minidl.training.task import class_count, known_classes, width
 from minidl_kernels import Array
 
@@ -136,7 +136,7 @@ class Trace:
     def probabilities(self) -> Array:
         self.classes()
         with autograd.no_grad():
-            return self.output.backend.download(_probabilities(self.output))
+            return self.output.backend.download(class_probabilities(self.output))
 
     def choose(self, target: Target) -> Array:
         """The number of the class to explain, for each input."""

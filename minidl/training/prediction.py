@@ -44,7 +44,7 @@ def predict(
 
     Arrays and datasets are taken as ready. A single input gives one row. `verbose` shows a bar.
     """
-    dataset = _as_inputs(model, inputs)
+    dataset = as_inputs(model, inputs)
     if not len(dataset):
         raise ValueError("there are no inputs to predict from")
     outputs, probabilities = [], []
@@ -52,7 +52,7 @@ def predict(
         for x, _ in batches(dataset, batch_size, device=model.device):
             output = run_model(model, x)
             outputs.append(output.array)
-            probabilities.append(_probabilities(output))
+            probabilities.append(class_probabilities(output))
             if bar is not None:
                 bar.update(len(x))
     backend = output.backend
@@ -61,7 +61,7 @@ def predict(
     return Prediction(raw, table, list(classes), getattr(dataset, "paths", None))
 
 
-def _probabilities(output: Tensor) -> Array:
+def class_probabilities(output: Tensor) -> Array:
     if width(output) > 1:
         return (output if last_function(output) else softmax(output)).array
     second = (output if last_function(output) else sigmoid(output)).array
@@ -69,7 +69,7 @@ def _probabilities(output: Tensor) -> Array:
     return output.backend.xp.concatenate([1 - second, second], -1)  # type: ignore[no-any-return]
 
 
-def _as_inputs(model: Module, inputs: Any) -> Dataset:
+def as_inputs(model: Module, inputs: Any) -> Dataset:
     if isinstance(inputs, Dataset):
         return inputs
     items = inputs if isinstance(inputs, list | tuple) else [inputs]

@@ -24,7 +24,8 @@ def progress_bar(title: str, total: int, verbose: bool | None) -> Iterator[Any]:
     from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
     layout = "{desc} {bar} {remaining} left, {rate_noinv_fmt}{postfix}"
-    with tqdm(desc=title, total=total, unit=" images", bar_format=layout, leave=False) as bar:
+    style = {"unit": " images", "bar_format": layout, "mininterval": 0, "miniters": 1}
+    with tqdm(desc=title, total=total, leave=False, **style) as bar:
         yield bar
 
 
@@ -34,7 +35,6 @@ def show_tally(bar: Any, tally: Tally) -> None:
     accuracy = "" if tally.accuracy is None else f", accuracy {tally.accuracy:.3f}"
     bar.set_postfix_str(f"loss {tally.loss:.4f}{accuracy}", refresh=False)
     bar.update(tally.samples - bar.n)
-    bar.refresh()
 
 
 def say(message: str, verbose: bool | None) -> None:

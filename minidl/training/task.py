@@ -23,8 +23,10 @@ def trial_output(model: Module, dataset: Dataset) -> Tensor:
     """The output for one sample. Getting it builds any layer that has no weights yet."""
     if not len(dataset):
         raise ValueError("the dataset has no samples")
+    x = Tensor(dataset[0][0][None], device=model.device)
+    x.preprocessing = dataset.preprocessing  # as a batch has it, for a pretrained model to read
     with model.evaluating(), observe(None):
-        return run_model(model, Tensor(dataset[0][0][None], device=model.device))
+        return run_model(model, x)
 
 
 def run_model(model: Module, x: Tensor) -> Tensor:
