@@ -25,11 +25,13 @@ SECTIONS = {
     "elementwise": sections.elementwise,
     "tiny": sections.tiny,
     "epochs": sections.epochs,
+    "command": processes.command,
     "loading": sections.loading,
     "by-hand": sections.by_hand,
     "threads": sections.threads,
     "cold-start": processes.cold_start,
     "warm-start": processes.warm_start,
+    "demo": processes.demo,
     "memory": processes.peak_memory,
     "growth": processes.growth,
 }

@@ -170,6 +170,12 @@ NETWORKS = {
     ), "squared_error", "rprop", 0.1),
 }
 
+# What `minidl train --model small_cnn` builds for the flower photos.
+SMALL_CNN = Network((64, 64, 3), (
+    *(x for filters in (32, 64, 128, 128) for x in (Conv(filters, 3, padding=1), "relu", POOL2)),
+    "flatten", Dropout(0.25), Dense(128), "relu", Dropout(0.25), Dense(5),
+), optimizer="adam", lr=2e-3)
+
 # The seven training workloads, as (network, batch size).
 WORKLOADS = (
     ("horses", 128), ("cards", 40), ("flowers", 2), ("resnet18", 2), ("resnet18", 32),

@@ -1,16 +1,22 @@
-"""Sections that measure whole processes: their start-up and their memory."""
+"""Sections that measure whole processes: commands, start-up and memory."""
 
+import os
+import subprocess
+import sys
 import tempfile
+import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from benchmarks import inputs
-from benchmarks.contenders import CONTENDERS
-from benchmarks.networks import NETWORKS, fresh_weights
+from benchmarks.contenders import CONTENDERS, untuned_environment
+from benchmarks.networks import NETWORKS, SMALL_CNN, fresh_weights
 from benchmarks.race import LEAST_TURNS, Arena, Row, each, on_disk
-from benchmarks.sections import Rows, on_batches
+from benchmarks.sections import Rows, fastest_peers, on_batches
 from benchmarks.tasks import Task
 
 
@@ -19,47 +25,101 @@ def as_installed(arena: Arena) -> list[str]:
     return [name for name in arena.contenders if not CONTENDERS[name].tuned]
 
 
-def start_up(arena: Arena, row: Row, names: list[str], times: int, **environment: str) -> Row:
-    task = on_batches("train", "faces", 40)
-    rounds = [
-        each(row, names, lambda name: arena.to_first_step(name, task, **environment))
-        for _ in range(times)
-    ]
-    for name in rounds[-1]:
-        row.record(name, [seconds[name] for seconds in rounds])
-    return row
+def to_first_step(arena: Arena, task: Task, name: str, **environment: str) -> float:
+    """Seconds from the start of a new process to the end of its first step."""
+    with on_disk(task) as path:
+        start = time.perf_counter()
+        with closing(arena.start(name, **environment)) as worker:
+            worker.ask("prepare", path)
+            worker.ask("run", 1)
+            return time.perf_counter() - start
+
+
+def command_seconds(arena: Arena, *arguments: str, **environment: str) -> float:
+    """How long a `minidl` command takes, in a scratch folder."""
+    if arena.settings.threads != len(os.sched_getaffinity(0)):
+        raise NotImplementedError("the minidl command uses every core")
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        done = subprocess.run(
+            [sys.executable, "-m", "minidl", *arguments],
+            env=untuned_environment() | arena.environment | environment,
+            cwd=folder,
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            raise RuntimeError(done.stderr or f"the command ended with status {done.returncode}")
+        return time.perf_counter() - start
 
 
 def cold_start(arena: Arena, seed: int) -> Rows:
     def measure(name: str) -> Row:
         with tempfile.TemporaryDirectory() as empty:
-            return start_up(arena, Row(name, "s"), as_installed(arena), 1, NUMBA_CACHE_DIR=empty)
+            task = on_batches("train", "faces", 40)
+            start = partial(to_first_step, arena, task, NUMBA_CACHE_DIR=empty)
+            return Row(name, "s").repeat(as_installed(arena), start, 1)
 
     yield "faces, to the end of the first step", measure
+
+
+def once_warm(row: Row, names: list[str], seconds: Callable[[str], float]) -> Row:
+    each(row, [name for name in names if name == "minidl"], seconds)  # fills the kernel cache
+    return row.repeat(names, seconds, LEAST_TURNS)
 
 
 def warm_start(arena: Arena, seed: int) -> Rows:
     def measure(name: str) -> Row:
-        names = as_installed(arena)
-        start_up(arena, Row(name), [n for n in names if n == "minidl"], 1)  # fills the cache
-        return start_up(arena, Row(name, "s"), names, LEAST_TURNS)
+        start = partial(to_first_step, arena, on_batches("train", "faces", 40))
+        return once_warm(Row(name, "s"), as_installed(arena), start)
 
     yield "faces, to the end of the first step", measure
 
 
+def demo(arena: Arena, seed: int) -> Rows:
+    def measure(name: str) -> Row:
+        def seconds(_: str) -> float:
+            return command_seconds(arena, "demo", "--epochs", "1", NUMBA_CACHE_DIR=cache)
+
+        with tempfile.TemporaryDirectory() as cache:
+            row = Row(name, "s").repeat(["cold cache", "warm cache"], seconds, 1)
+        if len(row.values) == 2:
+            row.record("compiling", [row.values["cold cache"] - row.values["warm cache"]])
+        return row
+
+    if "minidl" in arena.contenders:
+        yield "`minidl demo --epochs 1`", measure
+
+
+def command(arena: Arena, seed: int) -> Rows:
+    def measure(name: str) -> Row:
+        folder, epochs = str(inputs.folder("flowers").resolve()), 2
+        task = Task("fit_folder", SMALL_CNN, fresh_weights(SMALL_CNN), folder=folder)
+        task = replace(task, batch_size=32, epochs=epochs, held_out=0.2)
+
+        def seconds(contender: str) -> float:
+            if contender != "minidl":
+                return to_first_step(arena, task, contender)  # whose one step is all of it
+            options = f"--model small_cnn --size 64 --epochs {epochs} -o model.safetensors"
+            return command_seconds(arena, "train", folder, *options.split())
+
+        return once_warm(Row(name, "s"), fastest_peers(arena), seconds)
+
+    yield "`minidl train` on the flowers folder, small_cnn, 2 epochs", measure
+
+
 def peak_memory(arena: Arena, seed: int) -> Rows:
     def measure(name: str) -> Row:
-        def peak(contender: str) -> None:
+        def peak(contender: str) -> float:
             with closing(arena.start(contender)) as worker:
                 worker.ask("prepare", path, False)
                 worker.ask("run", 2)  # the second step runs beside the optimizer's state
-                row.record(contender, [worker.ask("memory", "VmHWM") / 1e6])
+                return float(worker.ask("memory", "VmHWM")) / 1e6
 
-        row, task = Row(name, "MB"), on_batches("train", "horses", 128)
+        task = on_batches("train", "horses", 128)
         arena.close()  # to make room
         with on_disk(replace(task, batches=task.batches[:1])) as path:
-            each(row, as_installed(arena), peak)
-        return row
+            return Row(name, "MB").repeat(as_installed(arena), peak, 1)
 
     yield "horses, batch 128", measure
 

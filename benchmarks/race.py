@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,13 @@ class Row:
     not_run: dict[str, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
     description: str = ""
+
+    def repeat(self, names: list[str], measure: Callable[[str], float], times: int) -> "Row":
+        """Measure each contender, in turns."""
+        rounds = [each(self, names, measure) for _ in range(times)]
+        for name in rounds[-1]:
+            self.record(name, [values[name] for values in rounds])
+        return self
 
     def record(self, contender: str, samples: list[float]) -> None:
         self.samples[contender] = [float(f"{value:.5g}") for value in samples]
@@ -120,15 +127,6 @@ class Arena:
     def close(self) -> None:
         while self.workers:
             self.workers.popitem()[1].close()
-
-    def to_first_step(self, name: str, task: Task, **environment: str) -> float:
-        """Seconds from the start of a new process to the end of its first step."""
-        with on_disk(task) as path:
-            start = time.perf_counter()
-            with closing(self.start(name, **environment)) as worker:
-                worker.ask("prepare", path)
-                worker.ask("run", 1)
-                return time.perf_counter() - start
 
     def entrants(self, kind: str) -> list[str]:
         return [name for name in self.contenders if kind == "infer" or not CONTENDERS[name].frozen]

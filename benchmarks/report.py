@@ -26,11 +26,13 @@ HEADINGS = {
     "elementwise": Heading("Elementwise ops and reductions", 1.0),
     "tiny": Heading("Tiny graphs"),
     "epochs": Heading("Whole epochs", 1.0),
+    "command": Heading("The whole command", 1.0),
     "loading": Heading("Loading a folder", worst=1.0),
     "by-hand": Heading("Hand-written loop against fit", worst=1 / 1.1),
     "threads": Heading("One thread and two"),
     "cold-start": Heading("Start-up, cold kernel cache"),
     "warm-start": Heading("Start-up, warm kernel cache", worst=1.0),
+    "demo": Heading("Compiling for the demo"),
     "memory": Heading("Peak memory", worst=2.0),
     "growth": Heading("Memory over 1,000 steps"),
 }

@@ -53,7 +53,7 @@ def racing(arena: Arena, make: Callable[..., Task], *arguments: object) -> Calla
 
 
 def fastest_peers(arena: Arena) -> list[str]:
-    """For rows that start processes of their own: minidl and the tuned peers."""
+    """minidl and the tuned peers, for rows too long to run on every contender."""
     return [name for name in arena.entrants("train") if name == "minidl" or CONTENDERS[name].tuned]
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import os
 import pickle
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import KEEP_HEAP, Contender
+from benchmarks.contenders import Contender, untuned_environment
 from benchmarks.tasks import Job, Settings, Task
 
 SAMPLE = 20_000  # values of each array that contenders are compared on
@@ -95,14 +94,13 @@ class Worker:
     """The driver's handle on a contender's process."""
 
     def __init__(self, contender: Contender, settings: Settings, extra: dict[str, str]) -> None:
-        inherited = {key: value for key, value in os.environ.items() if key not in KEEP_HEAP}
         self.connection, theirs = Pipe()
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
-                env=inherited | contender.environment | extra,
+                env=untuned_environment() | contender.environment | extra,
                 cwd=ROOT,
                 stdout=self.log,
                 stderr=self.log,

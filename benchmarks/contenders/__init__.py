@@ -4,6 +4,7 @@ A framework's module has `configure`, `version`, and one function per kind of ta
 (task, settings) and returns a Job, or raises NotImplementedError if the framework cannot do it.
 """
 
+import os
 from dataclasses import dataclass, field
 
 # Keep freed memory in the process, so that no step pays for page faults again.
@@ -22,6 +23,10 @@ AVX2_ONLY = {
     "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
     "OPENBLAS_CORETYPE": "Haswell",
 }
+
+
+def untuned_environment() -> dict[str, str]:
+    return {key: value for key, value in os.environ.items() if key not in KEEP_HEAP}
 
 
 @dataclass(frozen=True)

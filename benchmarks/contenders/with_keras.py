@@ -31,6 +31,14 @@ def configure(settings: Settings) -> None:
     tf.config.threading.set_inter_op_parallelism_threads(settings.threads)
 
 
+class GroupedConv2D(kl.Conv2D):
+    """A convolution per group. Keras's own goes through XLA, which on a CPU is far slower."""
+
+    def convolution_op(self, inputs: Any, kernel: Any) -> Any:
+        parts = (tf.split(whole, self.groups, -1) for whole in (inputs, kernel))
+        return tf.concat(list(map(super().convolution_op, *parts)), -1)
+
+
 def padded(x: Any, padding: int, span: int, stride: int, value: float = 0) -> tuple[Any, str]:
     """The input and Keras's padding mode for it: its own "same" where that means the same."""
     if padding and stride == 1 and span == 2 * padding + 1:
@@ -51,7 +59,8 @@ def apply(layers: Layers, x: Any, made: list[keras.Layer]) -> Any:
                 if 1 < groups == filters == x.shape[-1]:
                     made.append(kl.DepthwiseConv2D(size, stride, **options))
                 else:
-                    made.append(kl.Conv2D(filters, size, stride, groups=groups, **options))
+                    conv = GroupedConv2D if groups > 1 else kl.Conv2D
+                    made.append(conv(filters, size, stride, groups=groups, **options))
             case Pool(kind, size, stride, padding):
                 x, mode = padded(x, padding, size, stride, -float("inf"))
                 pool = kl.MaxPooling2D if kind == "max" else kl.AveragePooling2D

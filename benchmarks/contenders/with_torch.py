@@ -1,5 +1,6 @@
 """Every task in PyTorch."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -36,7 +37,8 @@ FUNCTIONS = SimpleNamespace(
 def configure(settings: Settings) -> None:
     torch.set_flush_denormal(True)  # first, so that the worker threads inherit it
     torch.set_num_threads(settings.threads)
-    torch.backends.cudnn.allow_tf32 = False  # plain float32, as in minidl
+    tf32 = int(os.environ.get("CUPY_TF32", 0)) > 0  # the same precision as minidl
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
     torch.backends.cudnn.benchmark = settings.tuned
 
 

@@ -4,8 +4,9 @@ import hashlib
 
 import pytest
 
+import minidl as md
 from benchmarks import breadth
-from benchmarks.networks import NETWORKS, Conv, Pool, fresh_weights, output_shape, walk
+from benchmarks.networks import NETWORKS, SMALL_CNN, Conv, Pool, fresh_weights, output_shape, walk
 
 PUBLISHED = {
     "horses": 40_165_409,
@@ -20,6 +21,11 @@ PUBLISHED = {
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_parameter_counts_are_the_tutorials(name):
     assert sum(weight.size for weight in fresh_weights(NETWORKS[name])) == PUBLISHED[name]
+
+
+def test_the_peers_train_the_network_that_the_command_builds():
+    ours = md.models.small_cnn(5, input_shape=SMALL_CNN.input_shape).parameters()
+    assert [weight.shape for weight in fresh_weights(SMALL_CNN)] == [p.shape for p in ours]
 
 
 def draws(seed):
