@@ -165,7 +165,7 @@ def assert_same_outcome(device, *arguments):
         expected = outcome("cpu", *arguments)
     actual = outcome(device, *arguments)
     if isinstance(expected, type):
-        assert actual is expected
+        assert actual is expected or {actual, expected} == {MemoryError, ValueError}  # too large
         return
     assert [x.dtype for x in actual] == [x.dtype for x in expected]
     for ours, theirs in zip(actual, expected):
