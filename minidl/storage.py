@@ -80,7 +80,8 @@ class Storage:
         """What `from_dlpack` in NumPy, CuPy and PyTorch calls. They get a copy of their own."""
         if options.pop("copy", None) is False:
             raise BufferError("a tensor hands out only copies of its values")
-        return self.array.copy().__dlpack__(**options)
+        to_host = options.get("dl_device") == (1, 0)  # DLPack's name for the CPU
+        return (self.numpy() if to_host else self.array).copy().__dlpack__(**options)
 
     def __float__(self) -> float:
         return float(self.item())

@@ -49,10 +49,11 @@ def data_dir():
 
 
 @pytest.fixture
-def emulated(monkeypatch):
+def emulated():
     """The CUDA back end with its kernels built for the host, in place as the "cuda" device."""
     require(devices.can_emulate(), "g++ and CuPy, to emulate a GPU")
-    return devices.emulate(monkeypatch)
+    with devices.emulating() as backend:
+        yield backend
 
 
 @pytest.fixture

@@ -20,6 +20,11 @@ from minidl_kernels.window import Window
 DROPOUT, LOG_SOFTMAX = Kernel("dropout", "dropout"), Kernel("softmax", "log_softmax")
 
 
+def uses_tf32() -> bool:
+    """Whether cuBLAS may round a product's factors to 10 bits. This is CuPy's own switch."""
+    return int(os.environ.get("CUPY_TF32", 0)) > 0
+
+
 class CudaBackend(Backend):
     device = "cuda"
     fuses = True
@@ -34,7 +39,7 @@ class CudaBackend(Backend):
         return {
             "gpu": f"{card['name'].decode()}, {card['totalGlobalMem'] / 2**30:.0f} GiB",
             "cupy": self.xp.__version__,
-            "gpu products": "TF32" if int(os.environ.get("CUPY_TF32", 0)) > 0 else "float32",
+            "gpu products": "TF32" if uses_tf32() else "float32",
         }
 
     def seconds(self, work: Callable[[], object]) -> float:
@@ -99,7 +104,8 @@ class CudaBackend(Backend):
         state: Sequence[Array],
         settings: Sequence[float],
     ) -> None:
-        operands = [weight, grad, *state, *settings, float(np.finfo(weight.dtype).tiny)]
+        tiny = float(np.finfo(weight.dtype).tiny)
+        operands: list[Array | float] = [weight, grad, *state, *settings, tiny]
         if elementwise.compiles(flushing(rule), operands):
             elementwise.apply(self.gpu, flushing(rule), operands, [weight, *state])
         else:

@@ -26,7 +26,8 @@ def pick(gpu: Gpu, x: Array, index: Index) -> Array:
     if 0 in shape:
         return gpu.empty(shape, x.dtype)
     matrix = x.reshape(math.prod(x.shape[:axes]), -1)
-    return matrix.take(gpu.cupy.array(rows.reshape(-1)), 0).reshape(shape)
+    picked: Array = matrix.take(gpu.cupy.array(rows.reshape(-1)), 0)
+    return picked.reshape(shape)
 
 
 def add_picked(gpu: Gpu, dx: Array, index: Index, grad: Array) -> None:

@@ -45,7 +45,8 @@ class Geometry(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def geometry(x_shape: Shape, window: Window) -> Geometry:
-    sizes = *x_shape[1:], *window.output_shape(x_shape, 0)[1:3]
+    _, height, width, channels = x_shape
+    sizes = height, width, channels, window.positions(height, 0), window.positions(width, 1)
     return Geometry(*sizes, *window.size, *window.stride, *window.dilation, *window.before)
 
 

@@ -6,7 +6,7 @@ and notes each time that the host would have to wait for the GPU.
 
 import inspect
 import re
-from functools import cache
+from functools import cache, partialmethod
 from types import SimpleNamespace
 
 import cupy
@@ -131,11 +131,17 @@ class ndarray(NDArrayOperatorsMixin):
         return 2, 0
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        if dl_device == (1, 0) and copy is not False:
+            return self.get().__dlpack__(max_version=max_version)
         return self  # in place of a capsule, for `from_dlpack`
 
 
+def _read(array, name):
+    return getattr(array.get(), name)()
+
+
 for _name in READING:
-    setattr(ndarray, _name, lambda self, name=_name: getattr(self.get(), name)())
+    setattr(ndarray, _name, partialmethod(_read, _name))
 
 
 def _basic(index):

@@ -3,11 +3,12 @@
 import importlib
 import importlib.util
 import shutil
+from contextlib import contextmanager
 from functools import cache
+from unittest import mock
 
 import pytest
 
-from minidl import devices
 from minidl_kernels import get_backend
 from minidl_kernels.cuda import CudaBackend
 
@@ -21,13 +22,15 @@ def emulated_backend():
     return CudaBackend(importlib.import_module("tests.kernels.cuda.emulated_cupy"))
 
 
-def emulate(monkeypatch, backend=None):
-    """Make it the "cuda" device until the test ends."""
-    backend = backend or emulated_backend()
-    monkeypatch.setattr(
-        devices, "get_backend", lambda name: backend if name == "cuda" else get_backend(name)
-    )
-    return backend
+@contextmanager
+def emulating():
+    """Make it the "cuda" device for a while."""
+    with mock.patch("minidl_kernels.cuda.connect", emulated_backend):
+        get_backend.cache_clear()
+        try:
+            yield get_backend("cuda")
+        finally:
+            get_backend.cache_clear()
 
 
 @cache

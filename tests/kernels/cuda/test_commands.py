@@ -1,0 +1,76 @@
+"""The commands that take a GPU."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from minidl import cli
+from minidl_kernels.lab import roofline
+from tests.kernels.cuda import __main__ as check
+
+SAMPLE_TESTS = """
+import pytest
+def test_good(): pass
+def test_bad(): assert False
+def test_absent(): pytest.skip()
+"""
+SLOW_BENCHMARK = """
+import pathlib, sys, time
+pathlib.Path(sys.argv[-1]).write_text('{"rows": [1]}')
+time.sleep(600)
+"""
+
+
+def test_train_predict_and_info(cuda, tmp_path, capsys):
+    pixels = np.random.default_rng(0).integers(0, 60, (10, 16, 16, 3), np.uint8)
+    for name, level in {"dark": 0, "light": 190}.items():
+        (tmp_path / "pictures" / name).mkdir(parents=True)
+        for number, picture in enumerate(pixels):
+            Image.fromarray(picture + level).save(tmp_path / "pictures" / name / f"{number}.png")
+    model, picture = str(tmp_path / "model.safetensors"), str(tmp_path / "pictures/dark/0.png")
+    options = ["-o", model, "--size", "16", "--epochs", "1", "--device", "cuda"]
+    assert not cli.main(["train", str(tmp_path / "pictures"), *options])
+    printed = []
+    for device in "cuda", "cpu":
+        capsys.readouterr()
+        assert not cli.main(["predict", model, picture, "--device", device])
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1] and "0.png" in printed[0]
+    assert not cli.main(["info"])
+    assert cuda.describe()["gpu"] in capsys.readouterr().out
+
+
+def test_bench_climbs_the_gpu_ladder(cuda, capsys, monkeypatch):
+    monkeypatch.setattr(roofline, "measure_limits", lambda *_: roofline.Limits(1, 1))  # it is slow
+    problem = ["--batch", "1", "--input", "6x6x4", "--filters", "4", "--milliseconds", "1"]
+    rungs = ["--rungs", "cuda-im2col", "cuda"]
+    assert not cli.main(["bench", "--device", "cuda", *problem, *rungs])
+    printed = capsys.readouterr().out
+    assert "cuda-im2col" in printed and "weight-grad" in printed and "failed" not in printed
+
+
+def test_the_gpu_check_reports_failures_and_overruns(emulated, tmp_path, monkeypatch):
+    (tmp_path / "test_sample.py").write_text(SAMPLE_TESTS)
+    (tmp_path / "slow.py").write_text(SLOW_BENCHMARK)
+    run = check.run
+    monkeypatch.setattr(check, "ROOT", tmp_path)
+    monkeypatch.setattr(check, "TESTS", ["pytest", "-p", "no:hypothesispytest"])
+    monkeypatch.setattr(check, "BENCHMARK", ["slow"])
+    monkeypatch.setattr(check, "run", lambda what, limit: run(what, 2 if "slow" in what else limit))
+    assert check.main(["--json", str(tmp_path / "out/gpu.json")]) == 1
+    found = json.loads((tmp_path / "out/gpu.json").read_text())
+    assert found["device"] == emulated.describe() and found["tests"]["passed"] == 1
+    assert found["tests"]["failed"] == ["test_sample.test_bad"]
+    assert found["tests"]["skipped"] == ["test_sample.test_absent"]
+    assert found["benchmark"]["timed_out"] and found["benchmark"]["results"] == {"rows": [1]}
+
+
+def test_the_gpu_check_does_not_pass_for_want_of_a_gpu(monkeypatch, tmp_path):
+    def no_gpu(name):
+        raise OSError("no GPU")
+
+    monkeypatch.setattr(check, "get_backend", no_gpu)
+    with pytest.raises(SystemExit, match="no GPU"):
+        check.main(["--json", str(tmp_path / "gpu.json")])
