@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from minidl_kernels import Array, Backend, get_backend, threads
+from minidl_kernels.cuda.backend import uses_tf32
 from minidl_kernels.lab.problem import Arrays, Problem
 
 PASSES = ("forward", "input-grad", "weight-grad")
@@ -90,10 +91,10 @@ def with_winograd(problem: Problem, arrays: Arrays) -> Calls:
 
 
 def pytorch(problem: Problem, arrays: Arrays) -> Calls:
-    """PyTorch at its best: channels-last, with as many threads, in plain float32."""
+    """PyTorch at its best: channels-last, with as many threads, at the same precision."""
     torch = importlib.import_module("torch")  # optional, so the type checker must not need it
     torch.set_num_threads(threads.count())
-    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = uses_tf32(), True
     x, grad = (torch.from_dlpack(a).permute(0, 3, 1, 2) for a in (arrays.x, arrays.grad))
     w = torch.from_dlpack(arrays.w).permute(3, 2, 0, 1).clone(memory_format=torch.channels_last)
     geometry = [[n, n] for n in (problem.stride, problem.padding, problem.dilation)]
