@@ -58,15 +58,20 @@ def disagreement(task: Task, ours: list[np.ndarray], theirs: list[np.ndarray]) -
     """The largest relative error between two contenders' evidence. Raises if it is too large."""
     if [a.shape for a in ours] != [b.shape for b in theirs]:
         raise RuntimeError("its results have other sizes than the reference's")
-    before = [0, *map(sample, task.weights)] if task.kind == "train" else [0] * len(ours)
-    by_sign = task.kind == "train" and task.network.optimizer in SIGN_RULES
+    checks = [(a, b, 0.0, GRADIENT_TOLERANCE) for a, b in zip(ours[1:], theirs[1:])]
+    if task.kind == "train":
+        before = list(map(sample, task.weights))
+        ours_moved, moved = ([w - b for w, b in zip(new[1:], before)] for new in (ours, theirs))
+        if task.network.optimizer in SIGN_RULES:  # together, or one flip would sink a small bias
+            checks = [(np.concatenate(ours_moved), np.concatenate(moved), 0.0, SIGN_TOLERANCE)]
+        else:  # an update far smaller than the others is mostly rounding
+            floor = 0.01 * max(float(np.linalg.norm(update)) for update in moved)
+            checks = [(a, b, floor, GRADIENT_TOLERANCE) for a, b in zip(ours_moved, moved)]
+    checks[:0] = [(a, b, 0.0, VALUE_TOLERANCE) for a, b in zip(ours[:1], theirs)]
     worst = 0.0
-    for index, (a, b, start) in enumerate(zip(ours, theirs, before)):
-        # An update is seen only to the rounding of the weights that it was added to.
-        miss = np.maximum(np.linalg.norm(a - b) - 1e-7 * np.linalg.norm(start), 0)
-        error = float(miss / (np.linalg.norm(b - start) + 1e-30))
-        allowed = SIGN_TOLERANCE if by_sign else GRADIENT_TOLERANCE
-        if not error <= (allowed if index else VALUE_TOLERANCE):
+    for index, (a, b, floor, allowed) in enumerate(checks):
+        error = float(np.linalg.norm(a - b) / max(np.linalg.norm(b), floor, 1e-30))
+        if not error <= allowed:
             raise RuntimeError(f"result {index} differs from the reference by {error:.1e}")
         worst = max(worst, error)
     return worst

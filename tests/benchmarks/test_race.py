@@ -47,11 +47,12 @@ def test_every_framework_builds_the_same_network(peer):
             assert [len(row.samples[name]) for name in ("minidl", peer)] == [LEAST_TURNS] * 2
 
 
-def test_a_wrong_update_or_loss_is_caught():
-    task = task_for(NETWORK.without_dropout())
+@pytest.mark.parametrize("optimizer", ["momentum", "adam"])
+def test_a_wrong_update_or_loss_is_caught(optimizer):
+    task = task_for(replace(NETWORK.without_dropout(), optimizer=optimizer))
     right = evidence(task)
     assert disagreement(task, evidence(task), right) == 0
-    too_far = evidence(replace(task, network=replace(task.network, lr=0.11)))
+    too_far = evidence(replace(task, network=replace(task.network, lr=0.12)))
     with pytest.raises(RuntimeError, match="result 1 differs"):
         disagreement(task, too_far, right)
     for loss in right[0] * 1.01, right[0] * np.nan:
