@@ -19,6 +19,7 @@ from benchmarks.worker import Worker, sample
 
 LEAST_TURNS = 3
 MOST_TRAINING_STEPS = 12  # in a turn: longer runs kill units, and their zeros can be skipped
+SETTLE = 0.2  # seconds before a row's turns, for BLAS's threads, which spin after the check
 PAUSE = 0.02  # seconds before a turn, in which the last contender's threads stop spinning
 
 # Relative errors allowed between contenders.
@@ -166,6 +167,7 @@ class Arena:
             time.sleep(PAUSE)
             return float(workers[name].ask("turn", steps))
 
+        time.sleep(SETTLE)
         names, steps, deadline = list(workers), 1, time.monotonic() + self.budget
         rounds: list[dict[str, float]] = []
         while names and (len(rounds) < LEAST_TURNS or time.monotonic() < deadline):

@@ -43,9 +43,9 @@ def naive_loops(problem: Problem, arrays: Arrays) -> Calls:
     return calls(problem, arrays, naive.forward, naive.input_grad, naive.weight_grad)
 
 
-def explicit_im2col(name: str, problem: Problem, arrays: Arrays) -> Calls:
-    """The reference's method, with a back end's kernels for the copy and the product."""
-    backend, window, groups = get_backend(name), problem.window, problem.groups
+def explicit_im2col(backend: Backend, copier: Any, problem: Problem, arrays: Arrays) -> Calls:
+    """The reference's method, with `copier`'s im2col and col2im and the back end's product."""
+    window, groups = problem.window, problem.groups
     x, w, grad = arrays
     part_shape = (*x.shape[:3], w.shape[2])
 
@@ -61,17 +61,23 @@ def explicit_im2col(name: str, problem: Problem, arrays: Arrays) -> Calls:
 
     def forward() -> Array:
         pairs = zip(parts(x), matrices(w))
-        return joined([backend.matmul(backend.im2col(p, window), f) for p, f in pairs], grad)
+        return joined([backend.matmul(copier.im2col(p, window), f) for p, f in pairs], grad)
 
     def input_grad() -> Array:
         patches = (backend.matmul(dy, f.T) for dy, f in zip(matrices(grad), matrices(w)))
-        return joined([backend.col2im(columns, part_shape, window) for columns in patches], x)
+        return joined([copier.col2im(columns, part_shape, window) for columns in patches], x)
 
     def weight_grad() -> Array:
         pairs = zip(parts(x), matrices(grad))
-        return joined([backend.matmul(backend.im2col(p, window).T, dy) for p, dy in pairs], w)
+        return joined([backend.matmul(copier.im2col(p, window).T, dy) for p, dy in pairs], w)
 
     return dict(zip(PASSES, (forward, input_grad, weight_grad)))
+
+
+def numba_im2col(problem: Problem, arrays: Arrays) -> Calls:
+    from minidl_kernels.lab import patches
+
+    return explicit_im2col(get_backend("cpu"), patches, problem, arrays)
 
 
 def implicit_im2col(problem: Problem, arrays: Arrays) -> Calls:
@@ -119,13 +125,13 @@ def rungs(backend: Backend) -> dict[str, Rung]:
     ladder: dict[str, Rung] = {
         "naive": naive_loops,
         "numpy-im2col": partial(of_backend, "reference"),
-        "numba-im2col": partial(explicit_im2col, "cpu"),
+        "numba-im2col": numba_im2col,
         "implicit-im2col": implicit_im2col,
         "winograd": with_winograd,
     }
     if backend.device != "cpu":
         ladder = {
-            "cuda-im2col": partial(explicit_im2col, backend.device),
+            "cuda-im2col": partial(explicit_im2col, backend, backend),
             "cuda": partial(of_backend, backend.device),
         }
     return ladder | {"torch": pytorch} if find_spec("torch") else ladder

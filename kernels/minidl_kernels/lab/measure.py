@@ -16,6 +16,7 @@ from minidl_kernels.lab.problem import Arrays, Problem
 
 TOLERANCE = 1e-4  # relative to the reference in float64
 LEAST_RUNS = 3
+SETTLE = 0.2  # seconds. BLAS's threads, which checking a result wakes, spin before they sleep
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ def scratch_bytes(call: Callable[[], Any]) -> int | None:
 
 
 def times_of(call: Callable[[], Any], backend: Backend, seconds: float) -> list[float]:
+    time.sleep(SETTLE if seconds else 0)
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < LEAST_RUNS or time.perf_counter() < deadline:
@@ -71,7 +73,6 @@ def measure(
     seconds: float,
 ) -> Result:
     outputs = []
-    time.sleep(min(seconds, 0.2))  # the last rung's threads spin a while before they sleep
     first = backend.seconds(lambda: outputs.append(call()))
     found = on_host(outputs.pop())
     if found.shape != expected.shape:

@@ -22,6 +22,10 @@ class Axis(NamedTuple):
     padding: int
 
 
+def axes_of(window: Window) -> list[Axis]:
+    return list(map(Axis, window.size, window.stride, window.dilation, window.before))
+
+
 @kernel
 def _loops(
     me: int,
@@ -68,9 +72,8 @@ def _loops(
 def _run(wanted: int, x: Array, w: Array, y: Array, window: Window, groups: int) -> Array:
     result = (y, x, w)[wanted]
     result.fill(0)
-    axes = map(Axis, window.size, window.stride, window.dilation, window.before)
     shapes = Images(*x.shape), Images(*y.shape)
-    _loops(threads.count(), Static(wanted), *shapes, *axes, groups, x, w, y)
+    _loops(threads.count(), Static(wanted), *shapes, *axes_of(window), groups, x, w, y)
     return result
 
 
