@@ -192,14 +192,16 @@ class Max(Reduction):
         return self.y
 
     def backward(self, grad: Array) -> Gradients:
-        backend = self.backend
-        won = backend.map(_equal, self.x, self.y).astype(grad.dtype, copy=False)
-        each = backend.map(Divide.formula, grad.reshape(self.y.shape), backend.sum(won, self.axes))
-        return [backend.map(Multiply.formula, won, each)]
+        backend, x, y = self.backend, self.x, self.y
+        ties = backend.sum(
+            backend.map(_where_equal, x, y, backend.full(y.shape, 1, y.dtype)), self.axes
+        )
+        each = backend.map(Divide.formula, grad.reshape(y.shape), ties)
+        return [backend.map(_where_equal, x, y, each)]
 
 
-def _equal(a: Any, b: Any) -> Any:
-    return a == b
+def _where_equal(a: Any, b: Any, value: Any) -> Any:
+    return (a == b) * value
 
 
 class Reshape(Op):

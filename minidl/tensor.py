@@ -159,7 +159,11 @@ class Tensor(Storage):
             self.retain_grad()
 
     def _fit(self, values: Any) -> Array:
-        fitted = Tensor(values, dtype=self.dtype, device=self.device)
+        alike = isinstance(values, Tensor) and (values.dtype, values.device) == (
+            self.dtype,
+            self.device,
+        )
+        fitted: Tensor = values if alike else Tensor(values, dtype=self.dtype, device=self.device)
         if fitted.shape != self.shape:
             raise ShapeError(f"expected values of shape {self.shape}, got {fitted.shape}")
         return fitted.array

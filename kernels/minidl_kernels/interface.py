@@ -136,12 +136,15 @@ class Backend(ABC):
     def bias_grad(self, grad: Array) -> Array:
         return self.channel_sums(_itself, grad)[0]
 
-    @np.errstate(all="ignore")
+    def softmax_terms(self, x: Array) -> tuple[Array, Array, Array]:
+        """Along the last axis: the maximum, exp(x - maximum), which cannot overflow, and its sum."""
+        largest = self.max(x, (x.ndim - 1,))
+        powers = self.map(_shifted_exp, x, largest)
+        return largest, powers, self.sum(powers, (x.ndim - 1,))
+
     def log_softmax(self, x: Array) -> Array:
-        """Along the last axis."""
-        shifted = x - x.max(-1, keepdims=True)  # so that exp cannot overflow
-        result: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-        return result
+        largest, _, total = self.softmax_terms(x)
+        return self.map(_shifted_twice, x, largest, self.map(np.log, total))
 
     @np.errstate(all="ignore")
     def update(
@@ -257,3 +260,11 @@ def _itself(x: Any) -> Any:
 
 def _squared_distance(x: Any, mean: Any) -> Any:
     return [(x - mean) * (x - mean)]
+
+
+def _shifted_exp(x: Any, shift: Any) -> Any:
+    return np.exp(x - shift)
+
+
+def _shifted_twice(x: Any, first: Any, second: Any) -> Any:
+    return x - first - second

@@ -15,8 +15,8 @@ def count() -> int:
 def set_count(threads: int) -> None:
     """Use this many threads from now on, in the whole process."""
     global _chosen
-    if not isinstance(threads, int) or threads < 1:
-        raise ValueError(f"the thread count must be a whole number from 1, not {threads!r}")
+    if not isinstance(threads, int) or not 1 <= threads <= 1024:
+        raise ValueError(f"the thread count must be a whole number from 1 to 1024, not {threads!r}")
     _chosen = threads
 
 

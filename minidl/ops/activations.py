@@ -43,16 +43,27 @@ class LogSoftmax(Op):
         return self.y
 
     def backward(self, grad: Array) -> Gradients:
-        return [grad - np.exp(self.y) * grad.sum(-1, keepdims=True)]
+        total = self.backend.sum(grad, (grad.ndim - 1,))
+        return [self.backend.map(_log_softmax_grad, grad, self.y, total)]
+
+
+def _log_softmax_grad(grad: Any, y: Any, total: Any) -> Any:
+    return grad - np.exp(y) * total
 
 
 class Softmax(Op):
     def forward(self, x: Array) -> Array:
-        self.y = self.backend.map(np.exp, self.backend.log_softmax(x))
+        _, powers, total = self.backend.softmax_terms(x)
+        self.y = self.backend.map(np.divide, powers, total)
         return self.y
 
     def backward(self, grad: Array) -> Gradients:
-        return [self.y * (grad - (grad * self.y).sum(-1, keepdims=True))]
+        total = self.backend.sum(self.backend.map(np.multiply, grad, self.y), (grad.ndim - 1,))
+        return [self.backend.map(_softmax_grad, grad, self.y, total)]
+
+
+def _softmax_grad(grad: Any, y: Any, total: Any) -> Any:
+    return y * (grad - total)
 
 
 def relu(x: Any) -> Tensor:

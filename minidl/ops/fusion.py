@@ -1,8 +1,9 @@
 """Put off work until it is clear what it is for. This changes speed only, never a result.
 
 `conv2d` returns a tensor that is computed when first read. If an activation and a max-pool come
-first, all three run as one kernel, and the large feature map between them never exists. Each
-link of such a chain holds its inputs as they were at the call, so any link can still be read.
+first, all three run as one kernel, and the large feature map between them never exists.
+`batch_norm` waits for an activation in the same way. Each link of such a chain holds its inputs as
+they were at the call, so any link can still be read.
 """
 
 from collections.abc import Sequence
@@ -11,14 +12,18 @@ from typing import Any
 
 from minidl.autograd import Gradients, Node, Op, Pending
 from minidl.tensor import Tensor, apply, arrays_of, prepare, record
-from minidl_kernels import Array, Backend, ConvBlock, Shape
+from minidl_kernels import Activation, Array, Backend, ConvBlock, Shape, Window
 
 
 class Block(Op):
     """Convolution, activation and max-pool at once."""
 
-    def __init__(self, conv: Op, block: ConvBlock) -> None:
-        self.backend, self.needs, self.block = conv.backend, conv.needs, block
+    parts = ("activation", "pool")  # what may follow the first op, each once
+
+    def __init__(
+        self, conv: Any, activation: Activation | None = None, pool: Window | None = None
+    ) -> None:
+        self.block = ConvBlock(conv.window, conv.groups, activation, pool)
 
     def forward(self, x: Array, w: Array, bias: Array | None) -> Array:
         self.x, self.w = x, w
@@ -31,21 +36,29 @@ class Block(Op):
 
 
 class Link(Pending):
-    """The output of one op in a chain that starts with a convolution."""
+    """The output of one op in a chain. `fuse(first op, **parts)` does the chain so far at once."""
 
     def __init__(
-        self, op: Op, shape: Shape, block: ConvBlock, arrays: list[Any], earlier: Sequence["Link"]
+        self,
+        op: Op,
+        shape: Shape,
+        arrays: list[Any],
+        fuse: Any,
+        parts: dict[str, Any],
+        earlier: Sequence["Link"],
     ) -> None:
-        self.op, self.shape, self.dtype, self.block = op, shape, arrays[0].dtype, block
-        self.arrays, self.earlier = arrays, earlier
+        self.op, self.shape, self.dtype, self.arrays = op, shape, arrays[0].dtype, arrays
+        self.fuse, self.parts, self.earlier = fuse, parts, earlier
         self.value: Array | None = None
-        self.fused: Block | None = None
+        self.fused: Op | None = None
 
     def compute(self) -> Array:
         if self.value is None:
             if self.earlier and all(link.value is None for link in self.earlier):
-                self.fused = Block(self.earlier[0].op, self.block)
-                self.value = self.fused.forward(*self.arrays)
+                first = self.earlier[0].op
+                self.fused = fused = self.fuse(first, **self.parts)
+                fused.backend, fused.needs = first.backend, first.needs
+                self.value = fused.forward(*self.arrays)
             else:
                 self.value = self.compute_plainly()
         return self.value
@@ -55,7 +68,7 @@ class Link(Pending):
 
 
 class LinkNode(Node):
-    """Stands in the plain graph, and skips to the convolution's inputs if nobody is watching."""
+    """Stands in the plain graph, and skips to the chain's inputs if nobody is watching."""
 
     def __init__(self, link: Link, skipped: Sequence[Node], *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -73,28 +86,27 @@ class LinkNode(Node):
             link.compute_plainly()
 
 
-def start(conv: Any, shape: Shape, *inputs: Any) -> Tensor:
-    """`apply(conv, *inputs)`, later."""
-    operands = prepare(conv, inputs)
-    if not conv.backend.fuses:
-        return apply(conv, *operands)
-    block = ConvBlock(conv.window, conv.groups, None, None)
-    link = Link(conv, shape, block, arrays_of(operands), [])
-    return record(conv, link, operands, partial(LinkNode, link, []))
+def start(op: Op, shape: Shape, *inputs: Any, fuse: Any = Block) -> Tensor:
+    """`apply(op, *inputs)`, later."""
+    operands = prepare(op, inputs)
+    if not op.backend.fuses:
+        return apply(op, *operands)
+    link = Link(op, shape, arrays_of(operands), fuse, {}, [])
+    return record(op, link, operands, partial(LinkNode, link, []))
 
 
 def extend(op: Op, shape: Shape, x: Tensor, **part: Any) -> Tensor:
-    """`apply(op, x)`, later if `x` is still pending and its block lacks this `part`."""
-    last, watched = x._value, x.node is not None and x.node.owner() is not None
-    if not isinstance(last, Link) or last.value is not None or watched:
+    """`apply(op, x)`, later if `x` is still pending and its chain has room for this `part`."""
+    last = x._value
+    if not isinstance(last, Link) or last.value is not None:
         return apply(op, x)
-    operands = prepare(op, [x])
-    if op.backend is not last.op.backend or any(getattr(last.block, name) for name in part):
+    operands, (name,) = prepare(op, [x]), part
+    unwatched = x.node is None or (isinstance(x.node, LinkNode) and x.node.owner() is None)
+    room = name in last.fuse.parts and name not in last.parts
+    if not (unwatched and room and op.backend is last.op.backend):
         return apply(op, x)
-    if x.node is not None and not isinstance(x.node, LinkNode):
-        return apply(op, x)
-    link = Link(op, shape, last.block._replace(**part), last.arrays, [*last.earlier, last])
-    skipped = [*x.node.skipped, x.node] if x.node else []
+    link = Link(op, shape, last.arrays, last.fuse, last.parts | part, [*last.earlier, last])
+    skipped = [*x.node.skipped, x.node] if isinstance(x.node, LinkNode) else []
     return record(op, link, operands, partial(LinkNode, link, skipped))
 
 

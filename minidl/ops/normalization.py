@@ -1,48 +1,71 @@
 """Batch normalisation: give each channel mean 0 and variance 1, then a learnt scale and shift."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from minidl.autograd import Gradients, Op
 from minidl.errors import ShapeError
-from minidl.tensor import Tensor, apply, as_tensor
-from minidl_kernels import Array
+from minidl.ops import fusion
+from minidl.tensor import Tensor, as_tensor
+from minidl_kernels import Activation, Array, Formula
+
+NOTHING = Activation("nothing", lambda x: x, lambda grad, y: grad)
 
 
-def _normalize(x: Any, mean: Any, scale: Any, bias: Any) -> Any:
-    return (x - mean) * scale + bias
+@cache
+def _formulas(activation: Activation) -> tuple[Formula, Formula, Formula]:
+    """The three passes. Going back, they compute the output again rather than read it."""
 
+    def output(x: Any, mean: Any, scale: Any, bias: Any) -> Any:
+        return activation.forward((x - mean) * scale + bias)
 
-def _sums(grad: Any, x: Any, mean: Any) -> Any:
-    return grad, grad * (x - mean)
+    def sums(grad: Any, x: Any, mean: Any, scale: Any, bias: Any) -> Any:
+        grad = activation.backward(grad, output(x, mean, scale, bias))
+        return grad, grad * (x - mean)
 
+    def input_grad(
+        grad: Any, x: Any, mean: Any, scale: Any, bias: Any, offset: Any, slope: Any
+    ) -> Any:
+        grad = activation.backward(grad, output(x, mean, scale, bias))
+        return (grad - offset - (x - mean) * slope) * scale
 
-def _input_grad(grad: Any, x: Any, mean: Any, scale: Any, offset: Any, slope: Any) -> Any:
-    return (grad - offset - (x - mean) * slope) * scale
+    return output, sums, input_grad
 
 
 class BatchNorm(Op):
+    activation = NOTHING
+
     def __init__(self, mean: Array, variance: Array, eps: float, from_batch: bool) -> None:
         self.mean, self.variance, self.eps, self.from_batch = mean, variance, eps, from_batch
 
     def forward(self, x: Array, weight: Array, bias: Array) -> Array:
-        self.x, self.mean = x, self.mean.astype(x.dtype, copy=False)
-        self.inverse_deviation = 1 / np.sqrt(self.variance.astype(x.dtype) + self.eps)
-        self.scale = weight * self.inverse_deviation
-        return self.backend.map(_normalize, x, self.mean, self.scale, bias)
+        self.deviation = np.sqrt(self.variance.astype(x.dtype, copy=False) + self.eps)
+        self.operands = x, self.mean.astype(x.dtype, copy=False), weight / self.deviation, bias
+        return self.backend.map(_formulas(self.activation)[0], *self.operands)
 
     def backward(self, grad: Array) -> Gradients:
-        x, mean = self.x, self.mean
-        bias_grad, moment = self.backend.channel_sums(_sums, grad, x, mean)
-        weight_grad = moment * self.inverse_deviation
+        _, sums, input_grad = _formulas(self.activation)
+        bias_grad, moment = self.backend.channel_sums(sums, grad, *self.operands)
+        weight_grad = moment / self.deviation
         if not self.needs[0]:
             return [None, weight_grad, bias_grad]
         # Every value also moved the batch's mean and variance, and through them every output.
-        share = x.shape[-1] / x.size if self.from_batch else 0.0
-        offset, slope = bias_grad * share, weight_grad * self.inverse_deviation * share
-        dx = self.backend.map(_input_grad, grad, x, mean, self.scale, offset, slope)
+        share = grad.shape[-1] / grad.size if self.from_batch else 0.0
+        offset, slope = bias_grad * share, weight_grad / self.deviation * share
+        dx = self.backend.map(input_grad, grad, *self.operands, offset, slope)
         return [dx, weight_grad, bias_grad]
+
+
+class ActivatedBatchNorm(BatchNorm):
+    """With the activation that follows it, in the same passes."""
+
+    parts = ("activation",)
+
+    def __init__(self, plain: BatchNorm, activation: Activation) -> None:
+        super().__init__(plain.mean, plain.variance, plain.eps, plain.from_batch)
+        self.activation = activation
 
 
 def check_settings(momentum: float, eps: float) -> None:
@@ -78,14 +101,19 @@ def batch_norm(
     for per_channel in weight, bias, *running:
         if x.ndim < 2 or not x.shape[-1] or per_channel.shape != x.shape[-1:]:
             raise ShapeError(f"expected input (batch, ..., *{per_channel.shape}), got {x.shape}")
-    if not training:
-        return apply(BatchNorm(running[0].array, running[1].array, eps, False), x, weight, bias)
+    if training:
+        op = BatchNorm(*_batch_statistics(x, running, float(momentum)), float(eps), True)
+    else:
+        op = BatchNorm(running[0].array, running[1].array, float(eps), False)
+    return fusion.start(op, x.shape, x, weight, bias, fuse=ActivatedBatchNorm)
+
+
+def _batch_statistics(x: Tensor, running: list[Tensor], momentum: float) -> tuple[Array, Array]:
     count = x.size // x.shape[-1]
     if count < 2:
         raise ShapeError(f"batch statistics need several values per channel, got shape {x.shape}")
     mean, variance = x.backend.moments(x.array)
-    y = apply(BatchNorm(mean, variance, eps, True), x, weight, bias)
     for average, latest in zip(running, (mean, variance * (count / (count - 1)))):
         moved = average.array + momentum * (latest - average.array)
         average.replace(moved.astype(average.dtype, copy=False))
-    return y
+    return mean, variance

@@ -1,15 +1,26 @@
 """The CPU back end: which kernel runs for which call."""
 
+import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numba
 import numpy as np
 
-from minidl_kernels import threads
-from minidl_kernels.cpu import choice, dense, direct, elementwise, pooling, sparse, target
+from minidl_kernels import buffers, threads
+from minidl_kernels.cpu import (
+    choice,
+    dense,
+    direct,
+    elementwise,
+    pooling,
+    reductions,
+    sparse,
+    target,
+)
 from minidl_kernels.cpu.dropout import dropout
+from minidl_kernels.cpu.elementwise import Sweep
 from minidl_kernels.cpu.layout import contiguous
 from minidl_kernels.interface import Array, ConvBlock, Formula, Shape, flushing
 from minidl_kernels.reference import ReferenceBackend
@@ -17,6 +28,7 @@ from minidl_kernels.tracing import is_traceable
 from minidl_kernels.window import Window
 
 SMALL = 8192  # elements that NumPy handles before a kernel has started
+TINY = {4: float(np.finfo(np.float32).tiny), 8: float(np.finfo(np.float64).tiny)}
 CHUNK = 1 << 20  # elements of a gradient that stay in the cache until the update reads them
 
 
@@ -31,18 +43,31 @@ class Im2colBackend(ReferenceBackend):
         }
 
     def map(self, formula: Formula, *operands: Array | float) -> Array:
-        plan = _compilable(formula, operands)
-        if plan is None:
+        sweep, compact = _sweep_for(formula, operands, 1)
+        if sweep is None:
             return super().map(formula, *operands)
-        out = self.empty(plan[0].shape, plan[1])
-        elementwise.run(formula, operands, *plan, [out])
+        out = buffers.empty(sweep.shape, sweep.dtype)
+        sweep(compact, [out])
         return out
 
     def channel_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
-        plan = _compilable(formula, operands)
-        if plan is None or plan[0].width != plan[0].shape[-1]:
-            return super().channel_sums(formula, *operands)
-        return elementwise.run(formula, operands, *plan, [])
+        sweep, compact = _sweep_for(formula, operands, 0)
+        return super().channel_sums(formula, *operands) if sweep is None else sweep(compact, [])
+
+    def sum(self, x: Array, axes: Shape) -> Array:
+        if x.size < SMALL or x.dtype.kind != "f":
+            return super().sum(x, axes)
+        shape = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
+        if set(axes) == set(range(len(axes))):
+            return self.bias_grad(x.reshape(-1, math.prod(shape))).reshape(shape)
+        if set(axes) == set(range(x.ndim - len(axes), x.ndim)):
+            return reductions.over_rows(x, shape, largest=False)
+        return super().sum(x, axes)
+
+    def max(self, x: Array, axes: Shape) -> Array:
+        if x.size < SMALL or x.ndim < 2 or axes != (x.ndim - 1,):
+            return super().max(x, axes)
+        return reductions.over_rows(x, (*x.shape[:-1], 1), largest=True)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         """In one pass. Measuring from a rough mean keeps the variance from cancelling."""
@@ -69,7 +94,13 @@ class Im2colBackend(ReferenceBackend):
         return dense.matmul(a, b, _plain(bias))
 
     def algorithm(
-        self, x_shape: Shape, filters: int, window: Window, groups: int, dtype: Any
+        self,
+        job: choice.Pass,
+        x_shape: Shape,
+        filters: int,
+        window: Window,
+        groups: int,
+        dtype: Any,
     ) -> Any:
         return direct
 
@@ -82,10 +113,10 @@ class Im2colBackend(ReferenceBackend):
         window, groups, activation, pool = block
         if not x.size:
             return ReferenceBackend().conv_block(x, w, bias, block)
-        algorithm = self.algorithm(x.shape, w.shape[3], window, groups, x.dtype)
+        algorithm = self.algorithm("forward", x.shape, w.shape[3], window, groups, x.dtype)
         relu, inside = (
             bool(activation and activation.name == "relu"),
-            pool and algorithm.can_pool(pool),
+            pool and algorithm.can_pool(window, pool),
         )
         relu &= bool(inside or not pool)  # before a separate pool, it would change the winners
         y, winners = algorithm.block(
@@ -100,13 +131,13 @@ class Im2colBackend(ReferenceBackend):
     ) -> Array:
         if not grad.size:
             return self.empty(x_shape, grad.dtype)
-        algorithm = self.algorithm(x_shape, w.shape[3], window, groups, w.dtype)
+        algorithm = self.algorithm("input_grad", x_shape, w.shape[3], window, groups, w.dtype)
         return algorithm.input_grad(grad, w, x_shape, window, groups)  # type: ignore[no-any-return]
 
     def conv2d_weight_grad(self, grad: Array, x: Array, window: Window, groups: int) -> Array:
         if not grad.size:
             return super().conv2d_weight_grad(grad, x, window, groups)
-        algorithm = self.algorithm(x.shape, grad.shape[3], window, groups, x.dtype)
+        algorithm = self.algorithm("weight_grad", x.shape, grad.shape[3], window, groups, x.dtype)
         return algorithm.weight_grad(grad, x, window, groups)  # type: ignore[no-any-return]
 
     def max_pool(self, x: Array, window: Window) -> tuple[Array, Array]:
@@ -132,9 +163,15 @@ class CpuBackend(Im2colBackend):
     fuses = True
 
     def algorithm(
-        self, x_shape: Shape, filters: int, window: Window, groups: int, dtype: Any
+        self,
+        job: choice.Pass,
+        x_shape: Shape,
+        filters: int,
+        window: Window,
+        groups: int,
+        dtype: Any,
     ) -> Any:
-        return choice.convolution(x_shape, filters, window, groups, dtype)
+        return choice.convolution(job, x_shape, filters, window, groups, dtype)
 
     def conv_block_grads(
         self,
@@ -146,13 +183,13 @@ class CpuBackend(Im2colBackend):
         block: ConvBlock,
         needs: Sequence[bool],
     ) -> Sequence[Array | None]:
-        window, groups, activation, pool = block
-        if (
-            winners is None
-            or not pool
-            or not needs[1]
-            or not choice.skips_zeros(x, w, block, needs[0])
-        ):
+        window, _, activation, pool = block
+        worthwhile = (
+            needs[1]
+            and x.size
+            and choice.skips_zeros(x.shape, w.shape[3], block, x.dtype, needs[0])
+        )
+        if not worthwhile or winners is None or not pool:
             return super().conv_block_grads(grad, y, winners, x, w, block, needs)
         gate = y if activation and activation.name == "relu" else None
         if activation and gate is None:
@@ -186,19 +223,31 @@ def _deviations(x: Any, centre: Any) -> Any:
     return x - centre, (x - centre) * (x - centre)
 
 
-def _compilable(
-    formula: Formula, operands: Sequence[Any]
-) -> tuple[elementwise.Layout, np.dtype[Any]] | None:
+def _sweep_for(
+    formula: Formula, operands: Sequence[Any], stored: int
+) -> tuple[Sweep | None, list[Any]]:
+    """The compiled form of a call, if it has one and is large enough to gain from it."""
     arrays = [x for x in operands if type(x) is not float]
-    if max(x.size for x in arrays) < SMALL:
+    if max([x.size for x in arrays]) < SMALL:
+        return None, []
+    compact = [x if type(x) is float or x.flags.c_contiguous else _unbroadcast(x) for x in operands]
+    shapes = tuple([() if type(x) is float else x.shape for x in compact])
+    whole = tuple([(x.shape, x.dtype) for x in arrays])
+    return _prepare(formula, shapes, whole, stored, threads.count()), compact
+
+
+def _unbroadcast(x: Array) -> Array:
+    return x[(*(slice(None) if step else slice(1) for step in x.strides), ...)]
+
+
+@lru_cache(maxsize=4096)
+def _prepare(
+    formula: Formula, shapes: tuple[Shape, ...], whole: Any, stored: int, threads: int
+) -> Sweep | None:
+    shape, (dtype, *others) = np.broadcast_shapes(*(s for s, _ in whole)), {d for _, d in whole}
+    if others or dtype.kind != "f" or 0 in shape or not is_traceable(formula, len(shapes)):
         return None
-    dtype = arrays[0].dtype
-    if dtype.kind != "f" or any(x.dtype != dtype for x in arrays):
-        return None
-    layout = elementwise.layout_of(tuple(() if type(x) is float else x.shape for x in operands))
-    if layout is None or 0 in layout.shape or not is_traceable(formula, len(operands)):
-        return None
-    return layout, dtype
+    return elementwise.prepare(formula, shapes, shape, dtype, stored, threads)
 
 
 def _update(
@@ -208,15 +257,15 @@ def _update(
     state: Sequence[Array],
     settings: Sequence[float],
 ) -> None:
-    operands = [weight, *grads, *state, *settings, float(np.finfo(weight.dtype).tiny)]
-    if len(grads) == 1:
-        kinds = (elementwise.WHOLE,) * (2 + len(state)) + (elementwise.NUMBER,) * (
-            len(settings) + 1
-        )
-        layout: Any = elementwise.Layout((weight.size,), kinds, 1)
-    else:
-        layout = elementwise.layout_of(tuple(np.shape(x) for x in operands))
-    elementwise.run(rule, operands, layout, weight.dtype, [weight, *state])
+    if not weight.size:
+        return
+    shapes = weight.shape, *[x.shape for x in grads], *[weight.shape] * len(state)
+    shapes = (*[shape or (1,) for shape in shapes], *[()] * (len(settings) + 1))
+    sweep = elementwise.prepare(
+        rule, shapes, shapes[0], weight.dtype, 1 + len(state), threads.count()
+    )
+    assert sweep
+    sweep([weight, *grads, *state, *settings, TINY[weight.itemsize]], [weight, *state])
 
 
 @cache

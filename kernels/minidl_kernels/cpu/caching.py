@@ -24,9 +24,7 @@ def _digest(*parts: Any) -> str:
 
 
 _PACKAGE = Path(__file__).parents[1]
-_SOURCES = _digest(
-    [path.read_bytes() for path in sorted([*_PACKAGE.glob("*.py"), *_PACKAGE.glob("cpu/*.py")])]
-)
+_SOURCES = _digest([path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py"))])
 
 
 def compile_cached(compiler: Callable[..., Any], function: Any, variant: Any) -> Any:
@@ -34,29 +32,31 @@ def compile_cached(compiler: Callable[..., Any], function: Any, variant: Any) ->
     machine = target.FEATURES, target.VECTOR_BYTES, target.TILE_VECTORS, numba.config.CPU_NAME
     twin = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     twin.__qualname__ = f"{function.__name__}_minidl_{_SOURCES}_{_digest(variant, machine)}"
-    folder = _folder()
-    if folder and not any(folder.glob(f"*{twin.__qualname__}*")):
-        _announce(folder)
+    folder = _folder(function)
+    if folder is None:
+        _say("no folder is writable for compiled kernels; set NUMBA_CACHE_DIR to keep them")
+    elif not any(folder.glob(f"*{twin.__qualname__}*")):
+        _say("compiling kernels for this CPU; each is compiled only once")
+        _prune(folder)
     return compiler(cache=folder is not None)(twin)
 
 
-@cache
-def _folder() -> Path | None:
+def _folder(function: Any) -> Path | None:
     try:
-        return Path(numba.njit(cache=True)(_digest).stats.cache_path)
+        return Path(numba.njit(cache=True)(function).stats.cache_path)
     except RuntimeError:
-        print(
-            "minidl: no folder is writable for compiled kernels, so every run compiles them; "
-            "set NUMBA_CACHE_DIR to one",
-            file=sys.stderr,
-        )
         return None
 
 
 @cache
-def _announce(folder: Path) -> None:
-    print("minidl: compiling kernels for this CPU; each is compiled only once", file=sys.stderr)
+def _say(message: str) -> None:
+    print(f"minidl: {message}", file=sys.stderr)
+
+
+@cache
+def _prune(folder: Path) -> None:
+    """Delete what other versions left."""
     for path in folder.glob("*_minidl_*"):
-        if _SOURCES not in path.name:  # left by another version
+        if _SOURCES not in path.name:
             with contextlib.suppress(OSError):
                 path.unlink()

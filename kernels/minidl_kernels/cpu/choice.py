@@ -1,22 +1,74 @@
-"""Which algorithm suits a shape. These are estimates, never timings, so that runs repeat exactly."""
+"""Which algorithm suits a shape.
 
+Costs are estimates in cycles of a core that does two vector multiply-adds per cycle. They are
+never timings, which would differ from run to run, and the results' last bits with them.
+"""
+
+import math
 from functools import lru_cache
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from minidl_kernels.cpu import direct, sparse, winograd
-from minidl_kernels.interface import Array, ConvBlock, Shape
+from minidl_kernels.cpu.simd import lanes_in
+from minidl_kernels.cpu.target import TILE_ROWS
+from minidl_kernels.cpu.tiles import round_up
+from minidl_kernels.cpu.transforms import tile_side
+from minidl_kernels.interface import ConvBlock, Shape
 from minidl_kernels.window import Window
+
+Pass = Literal["forward", "input_grad", "weight_grad"]
+
+TRANSFORM = 8  # cycles to take one vector to or from one of Winograd's points
+SURVIVORS = 0.6  # the share of a pool's winners that ReLU usually lets through
+
+
+@lru_cache(maxsize=4096)
+def _costs(
+    job: Pass, x_shape: Shape, filters: int, window: Window, groups: int, dtype: np.dtype[Any]
+) -> dict[ModuleType, float]:
+    source, target = x_shape, window.output_shape(x_shape, filters)
+    if job == "input_grad":
+        source, target = target, source
+    (batch, height, width, outputs), inputs = target, source[3]
+    in_vectors, out_vectors = (math.ceil(n / lanes_in(dtype)) for n in (inputs, outputs))
+    per_tap = inputs / groups * out_vectors / 2
+    taps = window.taps / math.prod(window.stride) if job == "input_grad" else window.taps
+    costs: dict[ModuleType, float] = {direct: (batch * height * width + 8) * taps * per_tap}
+    if winograd.supports(x_shape, filters, window, groups, dtype):
+        side = tile_side(window.size[0])
+        tiles = batch * math.ceil(height / side) * math.ceil(width / side)
+        transforms = tiles * (in_vectors + out_vectors) + inputs * out_vectors
+        per_point = 1.1 * round_up(tiles, TILE_ROWS) * per_tap + TRANSFORM * transforms
+        costs[winograd] = (side + window.size[0] - 1) ** 2 * per_point
+    return costs
+
+
+def convolution(
+    job: Pass, x_shape: Shape, filters: int, window: Window, groups: int, dtype: np.dtype[Any]
+) -> ModuleType:
+    """`direct` or `winograd`."""
+    costs = _costs(job, x_shape, filters, window, groups, dtype)
+    return min(costs, key=costs.__getitem__)
 
 
 @lru_cache(maxsize=1024)
-def convolution(
-    x_shape: Shape, filters: int, window: Window, groups: int, dtype: np.dtype[Any]
-) -> ModuleType:
-    return winograd if winograd.supports(x_shape, filters, window, groups, dtype) else direct
+def skips_zeros(
+    x_shape: Shape, filters: int, block: ConvBlock, dtype: np.dtype[Any], input_grad: bool
+) -> bool:
+    """Whether visiting only a pool's winners beats two ordinary backward convolutions."""
+    window, groups, activation, pool = block
+    if not pool or not sparse.supports(x_shape, window, groups, dtype, input_grad):
+        return False
+    y_shape, lanes = window.output_shape(x_shape, filters), lanes_in(dtype)
+    jobs: list[Pass] = ["weight_grad", "input_grad"] if input_grad else ["weight_grad"]
+    plain = sum(min(_costs(job, x_shape, filters, window, groups, dtype).values()) for job in jobs)
+    plain += 6 * math.prod(y_shape) / lanes  # to write out the zeros and read them back
 
-
-def skips_zeros(x: Array, w: Array, block: ConvBlock, input_grad: bool) -> bool:
-    return bool(x.size) and sparse.supports(x, block.window, block.groups, input_grad)
+    patch = window.size[0] * math.ceil(window.size[1] * x_shape[3] / lanes)
+    per_patch = patch * (2.9 if input_grad else 0.9)  # adding into memory costs two cycles more
+    live = SURVIVORS if activation and activation.name == "relu" else 1
+    winners = math.prod(pool.output_shape(y_shape, filters))
+    return winners * (6 + live * per_patch) + (x_shape[0] + 4) * filters * 2 * per_patch < plain

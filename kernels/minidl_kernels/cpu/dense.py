@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from minidl_kernels import buffers
-from minidl_kernels.cpu.formulas import lanewise
+from minidl_kernels.cpu.formulas import lanewise, store_row_sums
 from minidl_kernels.cpu.jit import Pointer, Static, kernel, share, team_for
 from minidl_kernels.cpu.layout import clear, contiguous, transposed
 from minidl_kernels.cpu.product import Product, compute, line
@@ -16,7 +16,6 @@ from minidl_kernels.cpu.simd import (
     load,
     load_masked,
     read,
-    store_row_sums,
     write,
     zeros,
 )

@@ -17,6 +17,8 @@ def _pixels(shape: Shape, count: Pair, stride: Pair, first: Pair = (0, 0)) -> Ax
     batch, height, width, channels = shape
     down = width * channels
     start = first[0] * down + first[1] * channels
+    if count == (height, width) and stride == (1, 1):
+        return line(batch * height * width, channels)._replace(start=start)
     return Axis(batch, *count, height * down, stride[0] * down, stride[1] * channels, start)
 
 
@@ -49,7 +51,7 @@ def _forward(
     return _grouped(product, groups, channels, each)
 
 
-def can_pool(pool: Window) -> bool:
+def can_pool(window: Window, pool: Window) -> bool:
     """Whether pooling inside the product computes no output twice, and none in the padding."""
     apart = pool.stride[0] >= pool.size[0] and pool.stride[1] >= pool.size[1]
     return apart and pool.before == pool.after == (0, 0) and 1 < pool.taps <= 64
@@ -143,7 +145,7 @@ def _backward(
 
 
 def input_grad(grad: Array, w: Array, x_shape: Shape, window: Window, groups: int = 1) -> Array:
-    """Each pixel gathers from the outputs that it fed: a convolution with the kernel turned round."""
+    """Each pixel gathers from the outputs that it fed: a convolution with the kernel reversed."""
     before, after, products = _backward(x_shape, w.shape[3], window, groups)
     dx = buffers.empty(x_shape, grad.dtype)
     if sum(product.out_rows.length for product in products) * x_shape[3] < dx.size:

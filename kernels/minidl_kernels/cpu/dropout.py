@@ -12,24 +12,16 @@ _is_kept = helper(noise.is_kept)
 
 def dropout(x: Array, rate: float, key: int) -> Array:
     out, factors = buffers.empty(x.shape, x.dtype), np.array([0, 1 / (1 - rate)], x.dtype)
-    _dropout(team_for(4 * x.size), contiguous(x), out, x.size, factors, key, noise.threshold(rate))
+    draw = np.array([key, noise.threshold(rate)], np.uint64)
+    _dropout(team_for(4 * x.size), contiguous(x), out, x.size, factors, draw)
     return out
 
 
 @kernel
 def _dropout(
-    me: int,
-    team: int,
-    x: Pointer,
-    out: Pointer,
-    size: int,
-    factors: Pointer,
-    key: int,
-    threshold: int,
+    me: int, team: int, x: Pointer, out: Pointer, size: int, factors: Pointer, draw: Pointer
 ) -> None:
     first, last = share(me, team, size)
-    dropped, kept = factors[0], factors[1]
+    dropped, kept, key, threshold = factors[0], factors[1], draw[0], draw[1]
     for i in range(first, last):
-        out[i] = x[i] * (
-            kept if _is_kept(np.uint64(i), np.uint64(key), np.uint64(threshold)) else dropped
-        )
+        out[i] = x[i] * (kept if _is_kept(np.uint64(i), key, threshold) else dropped)

@@ -7,90 +7,110 @@ operands are seen as one matrix, in which each is whole, a repeated row or colum
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from minidl_kernels import buffers
-from minidl_kernels.cpu.formulas import evaluate
-from minidl_kernels.cpu.jit import Pointer, Static, kernel, share, team_for
+from minidl_kernels.cpu.formulas import cycles, evaluate
+from minidl_kernels.cpu.jit import Launch, Pointer, Static, kernel, share, team_for
 from minidl_kernels.cpu.layout import contiguous
 from minidl_kernels.cpu.llvm import Value, Vectors
 from minidl_kernels.cpu.simd import INT, emitter, lanes, lanes_in
 from minidl_kernels.interface import Array, Formula, Shape
-from minidl_kernels.tracing import trace
+from minidl_kernels.tracing import Program, trace
 
 WHOLE, ROW, COLUMN, NUMBER = "whole", "row", "column", "number"
-ROWS_PER_SUM = 128  # short runs keep float32 sums accurate
+ROWS_PER_SUM = 256  # short runs keep float32 sums accurate
 
 
-class Layout(NamedTuple):
-    shape: Shape
-    kinds: tuple[str, ...]
-    width: int
+class Sweep:
+    """A formula prepared for operands of certain shapes.
+
+    Its first `stored` results go into arrays, and any others are summed down the columns.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        kinds: Sequence[str],
+        shape: Shape,
+        width: int,
+        dtype: np.dtype[Any],
+        stored: int,
+    ) -> None:
+        self.shape, self.width, self.dtype = shape, width, dtype
+        size, sums = math.prod(shape), len(program.results) - stored
+        self.numbers = [i for i, kind in enumerate(kinds) if kind == NUMBER]
+        self.arrays = [i for i, kind in enumerate(kinds) if kind != NUMBER]
+        joined = _joined_width(kinds, width, sums, lanes_in(dtype))
+        self.repeats = joined // width
+        self.repeated = [i for i, kind in enumerate(kinds) if kind == ROW and self.repeats > 1]
+        rows, streams = -(-size // joined), kinds.count(WHOLE) + stored
+        team = team_for(size * (cycles(program) + 2 * streams) / lanes_in(dtype))
+        block = min(ROWS_PER_SUM, -(-rows // team)) if sums else 1
+        self.partial = (sums, -(-rows // block), joined) if sums else None
+        recipe, pointers = Static((program, tuple(kinds), stored)), len(self.arrays) + stored + sums
+        self.launch = Launch(_sweep, team, recipe, size, joined, block, dtype, [dtype] * pointers)
+
+    def __call__(self, operands: list[Any], outputs: Sequence[Array]) -> list[Array]:
+        numbers = [
+            operands[i] if type(operands[i]) is float else operands[i].item() for i in self.numbers
+        ]
+        for i in self.repeated:
+            operands[i] = operands[i].reshape(1, -1).repeat(self.repeats, 0)
+        arrays = [np.array(numbers, self.dtype), *[contiguous(operands[i]) for i in self.arrays]]
+        if not self.partial:
+            self.launch(*arrays, *outputs)
+            return []
+        partial = buffers.empty(self.partial, self.dtype)
+        partial.fill(0)
+        self.launch(*arrays, *outputs, *partial)
+        totals = np.add.reduce(partial.reshape(len(partial), -1, self.width), 1, np.float64)
+        return list(totals.astype(self.dtype))
 
 
-@lru_cache(maxsize=1024)
-def layout_of(shapes: tuple[Shape, ...]) -> Layout | None:
-    """How operands of these shapes form a matrix, if they do."""
-    shape = np.broadcast_shapes(*shapes)
-    padded = [(1,) * (len(shape) - len(own)) + own for own in shapes]
-    for cut in reversed(range(len(shape))):
+def _joined_width(kinds: Sequence[str], width: int, sums: int, lanes: int) -> int:
+    """Short rows, and rows that end in the middle of a vector, are slow: join several if allowed."""
+    if COLUMN in kinds or width > 256:
+        return width
+    whole_vectors = math.lcm(width, lanes)
+    return whole_vectors * max((32 if ROW in kinds else 256) // whole_vectors, 1)
+
+
+@lru_cache(maxsize=4096)
+def prepare(
+    formula: Formula,
+    shapes: tuple[Shape, ...],
+    shape: Shape,
+    dtype: np.dtype[Any],
+    stored: int,
+    threads: int,
+) -> Sweep | None:
+    """The sweep for operands that broadcast to `shape`, or None if they do not form a matrix."""
+    program = trace(formula, len(shapes))
+    padded, summed = (
+        [(1,) * (len(shape) - len(own)) + own for own in shapes],
+        stored < len(program.results),
+    )
+    for cut in reversed(range(len(shape))[-1:] if summed else range(len(shape))):
         known = {
-            (1,) * len(shape): NUMBER,
             shape[:cut] + (1,) * (len(shape) - cut): COLUMN,
             (1,) * cut + shape[cut:]: ROW,
-            shape: WHOLE,
+            (1,) * len(shape): NUMBER,
         }
-        known[(1,) * len(shape)] = NUMBER
-        if all(own in known for own in padded):
-            return Layout(shape, tuple(known[own] for own in padded), math.prod(shape[cut:]))
+        kinds = [
+            WHOLE if own == shape and given else known.get(own, "")
+            for own, given in zip(padded, shapes)
+        ]
+        if all(kinds):
+            flat = not summed and set(kinds) <= {WHOLE, NUMBER}
+            return Sweep(
+                program, kinds, shape, 1024 if flat else math.prod(shape[cut:]), dtype, stored
+            )
     return None
-
-
-def run(
-    formula: Formula,
-    operands: Sequence[Array | float],
-    layout: Layout,
-    dtype: np.dtype[Any],
-    outputs: Sequence[Array],
-) -> list[Array]:
-    """Write the first results into `outputs`, and give the column sums of any others."""
-    program, size = trace(formula, len(operands)), math.prod(layout.shape)
-    sums = len(program.results) - len(outputs)
-    width, pairs = _row_width(layout, sums, lanes_in(dtype)), list(zip(layout.kinds, operands))
-    numbers = np.array(
-        [x if type(x) is float else np.asarray(x).item() for kind, x in pairs if kind == NUMBER],
-        dtype,
-    )
-    arrays = [_array(x, kind, width // layout.width) for kind, x in pairs if kind != NUMBER]
-    rows = -(-size // width)
-    team = team_for(size * len(program.steps) / 16)
-    block = min(ROWS_PER_SUM, -(-rows // team)) if sums else 1
-    partial = buffers.empty((sums, -(-rows // block), width), dtype)
-    partial.fill(0)
-    recipe = Static((program, layout.kinds, len(outputs)))
-    _sweep(team, recipe, (*arrays, *outputs, *partial), numbers, size, width, block)
-    if not sums:
-        return []
-    return list(partial.reshape(sums, -1, layout.width).sum(1, np.float64).astype(dtype))
-
-
-def _row_width(layout: Layout, sums: int, lanes: int) -> int:
-    """Rows that end in the middle of a vector are slow, so join several where that is allowed."""
-    if COLUMN in layout.kinds:
-        return layout.width
-    if ROW not in layout.kinds and not sums:
-        return 1024
-    return layout.width if layout.width > 256 else math.lcm(layout.width, lanes)
-
-
-def _array(x: Any, kind: str, repeats: int) -> Array:
-    if kind == ROW and repeats > 1:
-        return x.reshape(1, -1).repeat(repeats, 0)  # type: ignore[no-any-return]
-    return contiguous(x)
 
 
 @kernel
@@ -98,19 +118,22 @@ def _sweep(
     me: int,
     team: int,
     recipe: Any,
-    arrays: Pointer,
-    numbers: Pointer,
     size: int,
     width: int,
     block: int,
+    numbers: Pointer,
+    arrays: Pointer,
 ) -> None:
     pointers, rows, n = arrays[0], (size + width - 1) // width, lanes(numbers)
     first, last = share(me, team, (rows + block - 1) // block)
     for piece in range(first, last):
         for row in range(piece * block, min(piece * block + block, rows)):
             count = min(width, size - row * width)
-            for column in range(0, count, n):
-                _step(recipe, pointers, numbers, row, column, width, piece, count - column)
+            whole = count // n * n
+            for column in range(0, whole, n):
+                _step(recipe, pointers, numbers, row, column, width, piece, n)
+            if whole < count:
+                _step(recipe, pointers, numbers, row, whole, width, piece, count - whole)
 
 
 @intrinsic

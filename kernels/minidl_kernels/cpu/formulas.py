@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from minidl_kernels.cpu.llvm import I32, Value, Vectors
-from minidl_kernels.cpu.simd import Tile
+from minidl_kernels.cpu.llvm import I32, I64, Value, Vectors
+from minidl_kernels.cpu.simd import Tile, emitter
 from minidl_kernels.interface import Formula
 from minidl_kernels.tracing import Program, trace
 
@@ -29,6 +30,12 @@ def evaluate(v: Vectors, program: Program, inputs: Sequence[Value]) -> list[Valu
         else:
             values.append(_step(v, name, [values[i] for i in operands]))
     return [_number(v, values[i]) for i in program.results]
+
+
+def cycles(program: Program) -> float:
+    """Roughly what one vector of results costs."""
+    slow = {"exp": 14, "log": 14, "tanh": 24, "divide": 4, "sqrt": 5, "input": 0, "constant": 0}
+    return sum(slow.get(step[0], 0.5) for step in program.steps)
 
 
 def _step(v: Vectors, name: str, operands: list[Value]) -> Value:
@@ -136,15 +143,33 @@ def lanewise(formula: Formula) -> Any:
     return compiled
 
 
+def folding(formula: Formula) -> Any:
+    """Make a function that combines all the elements of each row of a tile, and stores them."""
+
+    @intrinsic
+    def compiled(_: Any, pointer: Any, tile: Tile, step: Any) -> Any:
+        def body(v: Vectors, start: Value, value: Value, step: Value) -> None:
+            vectors, combine = tile.split(v.builder, value), partial(_run, v, formula)
+            for i in range(tile.rows):
+                row = reduce(combine, vectors[i * tile.cols : (i + 1) * tile.cols])
+                v.builder.store(v.fold(row, combine), v.address(start, v.builder.mul(step, I64(i))))
+
+        return types.void(pointer, tile, types.int64), emitter(tile.dtype, body)
+
+    return compiled
+
+
+store_row_sums = folding(np.add)
+
+
 @lanewise
 def add(a: Any, b: Any) -> Any:
     return a + b
 
 
 @lanewise
-def at_least(x: Any, floor: Any) -> Any:
-    """ReLU if the floor is 0, and nothing if it is -inf. NaN passes."""
-    return np.where(x < floor, floor, x)
+def rectify(x: Any) -> Any:
+    return np.where(x < 0, 0, x)  # NaN passes
 
 
 @lanewise

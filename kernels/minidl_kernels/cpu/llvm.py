@@ -80,6 +80,10 @@ class Vectors:
             name = f"llvm.masked.store.{_suffix(kind)}.p0"
             self._intrinsic(name, ir.VoidType(), value, pointer, I32(1), mask)
 
+    def prefetch(self, pointer: Value) -> None:
+        pointer = self.builder.bitcast(pointer, ir.IntType(8).as_pointer())
+        self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
     def whole_or_masked(self, count: Value, emit: Callable[[Value], None]) -> None:
         """Masks are slow, so use one only when fewer than all lanes count."""
         whole = self.builder.icmp_signed(">=", count, I64(self.lanes))

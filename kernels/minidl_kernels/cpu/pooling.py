@@ -9,10 +9,9 @@ from minidl_kernels.cpu.formulas import add, contest, lanewise
 from minidl_kernels.cpu.jit import Pointer, Static, kernel, share, team_for
 from minidl_kernels.cpu.layout import clear, contiguous
 from minidl_kernels.cpu.simd import at, axpy, lanes, read, splat, write
+from minidl_kernels.cpu.tiles import NO_WINNERS
 from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Window
-
-NO_WINNERS = np.empty(0, np.uint8)
 
 
 class Sizes(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl_kernels import buffers
-from minidl_kernels.cpu.jit import Pointer, Static, helper, inline, kernel, share, team_for
-from minidl_kernels.cpu.simd import add_lanewise, at, lanes, read, splat, store, write, zeros
+from minidl_kernels import buffers, threads
+from minidl_kernels.cpu.jit import Launch, Pointer, Static, helper, inline, kernel, share, team_for
+from minidl_kernels.cpu.simd import add_lanewise, at, lanes, prefetch, read, store, write, zeros
 from minidl_kernels.cpu.target import TILE_ROWS, TILE_VECTORS
-from minidl_kernels.cpu.tiles import finish, multiply, panel_width, round_up
+from minidl_kernels.cpu.tiles import NO_WINNERS, finish, multiply, panel_width, round_up
 from minidl_kernels.interface import Array
 
 ROW_BLOCK = 4 * TILE_ROWS
@@ -65,7 +65,10 @@ class Plan(NamedTuple):
     groups: int
     a_group_step: int
     b_group_step: int
-    row_parts: int
+    out_size: int
+    biased: int
+    relu: int
+    row_parts: int  # threads split one of the rows, the columns and the depth
     column_parts: int
     depth_parts: int
     depth_block: int
@@ -83,100 +86,88 @@ def compute(
     relu: bool = False,
     winners: Array | None = None,
 ) -> None:
-    plain = product.out_rows.length * product.columns * product.groups == out.size
-    work = product.a_rows.length * product.a_depth.length * product.taps.length * product.groups
-    team = team_for(work * max(product.columns, 8) / 8)
-    plan = _plan(product, team, a.dtype, plain and not relu and winners is None)
-    floats = buffers.empty((team, plan.floats), a.dtype)
-    integers = np.empty((team, plan.integers), np.int64)
+    launch, plan = _prepare(product, a.dtype, out.size, bias is not None, relu, threads.count())
+    floats = buffers.empty((launch.team, plan.floats), a.dtype)
+    integers = buffers.empty((launch.team, plan.integers), np.int64)
     parts = out if plan.depth_parts == 1 else buffers.empty((plan.depth_parts, *out.shape), a.dtype)
-    _product(
-        team, Static(int(product.lanewise)), plan, *product[:4], product.taps, a, b, parts, out.size,
-        floats if bias is None else bias, bias is not None, relu, NO_WINNERS if winners is None else winners, floats, integers,
-    )  # fmt: skip
+    extras = floats if bias is None else bias, NO_WINNERS if winners is None else winners
+    launch(a, b, parts, *extras, floats, integers)
     if parts is not out:
         parts.sum(0, out=out)
 
 
-NO_WINNERS = np.empty(0, np.uint8)
-
-
 @lru_cache(maxsize=1024)
-def _plan(product: Product, team: int, dtype: np.dtype[Any], may_split_depth: bool) -> Plan:
+def _prepare(
+    product: Product, dtype: np.dtype[Any], out_size: int, biased: bool, relu: bool, threads: int
+) -> tuple[Launch, Plan]:
     rows, depth, taps = product.a_rows.length, product.a_depth.length, product.taps.length
     columns, width = product.columns, panel_width(dtype)
+    team = team_for(rows * taps * (depth + 16) * product.groups * round_up(columns, width) / width)
+    summable = taps == 1 and not relu and rows * columns * product.groups == out_size
+    parts = _split(product, team, width, summable and depth >= team)
+    # Shallower blocks if that lets `b` be read straight through, or `a` is read across its rows.
+    shallow = (columns > 256 and rows <= 256) or product.a_depth.inner_step >= 128
+    depth_block = depth if taps > 1 else -(-depth // -(-depth // (DEPTH_BLOCK >> shallow)))
+    fitting = max(min(PACKED_BYTES // (depth_block * dtype.itemsize), 512) // width, 1) * width
+    column_block = min(fitting, round_up(columns, width))
+    floats = round_up((depth_block + taps * ROW_BLOCK + 2) * column_block, 1024) + 80
+    integers = 2 * (depth_block + ROW_BLOCK + taps) + 16
+    sizes = rows, depth, columns, taps, product.groups, product.a_group_step, product.b_group_step
+    plan = Plan(*sizes, out_size, biased, relu, *parts, depth_block, column_block, floats, integers)
+    axes = product.a_rows, product.a_depth, product.b_depth, product.out_rows, product.taps
+    arrays = *[dtype] * 4, NO_WINNERS.dtype, dtype, np.dtype(np.int64)
+    return Launch(_product, team, Static(int(product.lanewise)), plan, *axes, *arrays), plan
+
+
+def _split(product: Product, team: int, width: int, by_depth: bool) -> tuple[int, int, int]:
+    rows, depth, columns = product.a_rows.length, product.a_depth.length, product.columns
 
     def cycles(parts: tuple[int, int, int]) -> float:
         """For the busiest thread: to multiply, to read both matrices, and to add up parts."""
-        m, n, k = -(-rows // parts[0]), -(-columns // parts[1]), -(-depth // parts[2])
-        m, n = round_up(m, TILE_ROWS) * taps, round_up(n, width)
+        m = round_up(-(-rows // parts[0]), TILE_ROWS) * product.taps.length
+        n, k = round_up(-(-columns // parts[1]), width), -(-depth // parts[2])
         each = m * n * k / width + (m + n) * k / 3 + (parts[2] - 1) * rows * columns
-        return each * -(-product.groups * parts[0] * parts[1] * parts[2] // team)
+        each += n * k / 4 * (parts[1] > 1)  # half rows of `b` are read more slowly
+        return each * -(-product.groups * max(parts) // team)
 
-    choices = [(1, 1, 1), (team, 1, 1), (1, team, 1)]
-    choices += [(1, 1, team)] * (may_split_depth and depth >= team)
-    parts = min(choices, key=cycles)
-    depth_block = depth if taps > 1 else -(-depth // -(-depth // DEPTH_BLOCK))
-    fitting = max(min(PACKED_BYTES // (depth_block * dtype.itemsize), 512) // width, 1) * width
-    column_block = min(fitting, round_up(columns, width))
-    floats = round_up((depth_block + taps * ROW_BLOCK + 1) * column_block, 1024) + 80
-    integers = 2 * (depth_block + ROW_BLOCK + taps) + 16
-    return Plan(
-        rows,
-        depth,
-        columns,
-        taps,
-        *product[5:8],
-        *parts,
-        depth_block,
-        column_block,
-        floats,
-        integers,
-    )
+    return min([(1, 1, 1), (team, 1, 1), (1, team, 1), *[(1, 1, team)] * by_depth], key=cycles)
 
 
 @helper
 def _offsets(axis: Axis, first: int, count: int, table: Pointer) -> None:
     """Where items `first` to `first + count` of an axis lie."""
-    run, inner = first // axis.inner, first % axis.inner
-    outer, middle = run // axis.middle, run % axis.middle
-    offset = (
-        axis.start + outer * axis.outer_step + middle * axis.middle_step + inner * axis.inner_step
-    )
-    for i in range(count):
-        table[i] = offset
-        inner, offset = inner + 1, offset + axis.inner_step
-        if inner == axis.inner:
-            inner, middle = 0, middle + 1
-            if middle == axis.middle:
-                middle, outer = 0, outer + 1
-            offset = axis.start + outer * axis.outer_step + middle * axis.middle_step
+    run, inner, step = first // axis.inner, first % axis.inner, axis.inner_step
+    outer, middle, done = run // axis.middle, run % axis.middle, 0
+    while done < count:
+        offset = axis.start + outer * axis.outer_step + middle * axis.middle_step + inner * step
+        stop = min(done + axis.inner - inner, count)
+        for i in range(done, stop):
+            table[i], offset = offset, offset + step
+        done, inner = stop, 0
+        outer, middle = (outer, middle + 1) if middle + 1 < axis.middle else (outer + 1, 0)
 
 
 @inline
 def _pack(b: Pointer, rows: Pointer, depth: int, columns: int, packed: Pointer) -> None:
-    """Copy a block of the right matrix into panels, each contiguous, with zeros past the edge."""
-    n = lanes(b)
+    """Copy a block of the right matrix into panels, each contiguous, with zeros past the edge.
+
+    A spare row after each panel keeps them from crowding into the same cache sets.
+    """
+    n, width = lanes(b), TILE_VECTORS * lanes(b)
     for k in range(depth):
-        for j in range(0, columns, n):
-            within = j % (TILE_VECTORS * n)
-            place = (j - within) * depth + k * TILE_VECTORS * n + within
-            write(packed, place, read(b, b, rows[k] + j, columns - j), n)
+        source, ahead = at(b, rows[k]), at(b, rows[min(k + 4, depth - 1)])
+        for p in range(0, columns, width):
+            prefetch(ahead, p)
+            for j in range(0, width, n):
+                vector = read(b, source, p + j, columns - p - j)
+                write(packed, p * (depth + 1) + k * width + j, vector, n)
 
 
 @inline
 def _multiply_lanewise(
-    a: Pointer,
-    rows: Pointer,
-    row_count: int,
-    depths: Pointer,
-    depth: int,
-    panel: Pointer,
-    columns: int,
-    out: Pointer,
-    out_step: int,
+    left: Any, depth: int, panel: Pointer, columns: int, out: Pointer, out_step: int
 ) -> None:
-    n = lanes(a)
+    (a, rows, row_count, depths), n = left, lanes(panel)
     for i in range(0, row_count, TILE_ROWS):
         for j in range(0, min(columns, TILE_VECTORS * n), n):
             sums = zeros(a, TILE_ROWS, 1)
@@ -188,93 +179,121 @@ def _multiply_lanewise(
 
 @kernel
 def _product(
-    me: int, team: int, lanewise: int, plan: Plan, a_rows: Axis, a_depth: Axis, b_depth: Axis, out_rows: Axis, taps: Axis,
-    a: Pointer, b: Pointer, out: Pointer, out_size: int, bias: Pointer, biased: int, relu: int, winners: Pointer, floats: Pointer, integers: Pointer,
-) -> None:  # fmt: skip
-    n, step, tap_count = lanes(a), plan.column_block, plan.taps
-    width = TILE_VECTORS * n
+    me: int,
+    team: int,
+    lanewise: int,
+    plan: Plan,
+    a_rows: Axis,
+    a_depth: Axis,
+    b_depth: Axis,
+    out_rows: Axis,
+    taps: Axis,
+    a: Pointer,
+    b: Pointer,
+    out: Pointer,
+    bias: Pointer,
+    winners: Pointer,
+    floats: Pointer,
+    integers: Pointer,
+) -> None:
+    n, width, step, tap_count = lanes(a), TILE_VECTORS * lanes(a), plan.column_block, plan.taps
     packed = at(floats, me * plan.floats)
-    sums = at(packed, plan.depth_block * step)
-    start = at(sums, tap_count * ROW_BLOCK * step)  # what the first block of depth adds to
+    sums = at(packed, (plan.depth_block + 1) * step)
+    start = at(sums, tap_count * ROW_BLOCK * step)  # what the first block of depth is added to
     a_at = at(integers, me * plan.integers)
     out_at, depth_at = at(a_at, ROW_BLOCK), at(a_at, 2 * ROW_BLOCK)
     b_at, shifts = at(depth_at, plan.depth_block), at(depth_at, 2 * plan.depth_block)
     tap_sums = at(shifts, tap_count)
-    _offsets(taps, me * 0, tap_count, shifts)
+    _offsets(taps, np.int64(0), tap_count, shifts)
     for tap in range(tap_count):
         tap_sums[tap] = tap * ROW_BLOCK * step
+    evenly_spaced = not lanewise and tap_count == 1 and out_rows.inner == plan.rows
 
-    parts = plan.row_parts * plan.column_parts * plan.depth_parts  # at most one of them is above 1
+    parts = plan.row_parts * plan.column_parts * plan.depth_parts
     first, last = share(me, team, plan.groups * parts)
     for item in range(first, last):
         group, part = item // parts, item % parts
-        top, bottom = share(
-            part % plan.row_parts, plan.row_parts, (plan.rows + TILE_ROWS - 1) // TILE_ROWS
-        )
-        left, right = share(
-            part % plan.column_parts, plan.column_parts, (plan.columns + width - 1) // width
-        )
-        front, back = share(part % plan.depth_parts, plan.depth_parts, plan.depth)
-        bottom, right = min(bottom * TILE_ROWS, plan.rows), min(right * width, plan.columns)
-        for j in range(left * width, right, step):
+        top, bottom = _part(part, plan.row_parts, plan.rows, np.int64(TILE_ROWS))
+        left, right = _part(part, plan.column_parts, plan.columns, width)
+        front, back = _part(part, plan.depth_parts, plan.depth, np.int64(1))
+        for j in range(left, right, step):
             columns, column = min(step, right - j), group * plan.columns + j
             source = at(a, group * plan.a_group_step + j * lanewise)
-            target = at(out, part % plan.depth_parts * out_size + column)
+            target = at(out, part % plan.depth_parts * plan.out_size + column)
             for f in range(0, columns, n):
-                write(start, f, read(a, bias, column + f, (columns - f) * biased * (front == 0)), n)
+                write(
+                    start,
+                    f,
+                    read(a, bias, column + f, (columns - f) * plan.biased * (front == 0)),
+                    n,
+                )
             for k in range(front, back, plan.depth_block):
                 depth = min(plan.depth_block, back - k)
-                floor = splat(a, 0.0 if relu and k + depth == back else -np.inf)
+                relu = plan.relu == 1 and k + depth == back
                 _offsets(a_depth, k, depth, depth_at)
                 _offsets(b_depth, k, depth, b_at)
                 _pack(at(b, group * plan.b_group_step + j), b_at, depth, columns, packed)
-                for i in range(top * TILE_ROWS, bottom, ROW_BLOCK):
+                # While this block is multiplied, fetch the next, if it follows in one piece.
+                ahead, tiles = (
+                    at(b, b_at[depth - 1] + columns),
+                    (bottom - top + TILE_ROWS - 1) // TILE_ROWS,
+                )
+                pace = (
+                    (width + tiles - 1) // tiles
+                    if columns == b_depth.inner_step and 0 < tiles <= 2 * width
+                    else 0
+                )
+                for i in range(top, bottom, ROW_BLOCK):
                     rows = min(ROW_BLOCK, bottom - i)
                     _offsets(a_rows, i, rows, a_at)
                     _offsets(out_rows, i, rows, out_at)
                     for spare in range(rows, ROW_BLOCK):
                         a_at[spare] = a_at[0]
+                    # Whole tiles go straight to `out`, and anything else by way of `sums`.
+                    straight = columns // n * n if evenly_spaced and rows % TILE_ROWS == 0 else 0
+                    straight = straight if straight == columns else straight // width * width
                     for p in range(0, columns, width):
-                        panel = at(packed, p * depth)
+                        panel = at(packed, p * (depth + 1))
                         for tap in range(tap_count):
-                            shifted, into = (
-                                at(source, shifts[tap] + p * lanewise),
-                                at(sums, tap_sums[tap] + p),
-                            )
+                            block = at(source, shifts[tap] + p * lanewise), a_at, rows, depth_at
+                            result, onto = (at(sums, tap_sums[tap] + p), step), (sums, np.int64(-1))
+                            if p < straight:
+                                result = at(target, out_at[0] + p), out_rows.inner_step
+                                onto = (at(start, p), np.int64(0)) if k == front else result
                             if lanewise:
                                 _multiply_lanewise(
-                                    shifted,
-                                    a_at,
-                                    rows,
-                                    depth_at,
-                                    depth,
-                                    panel,
-                                    columns - p,
-                                    into,
-                                    step,
+                                    block, depth, panel, columns - p, result[0], step
                                 )
                             else:
                                 multiply(
-                                    shifted,
-                                    a_at,
-                                    rows,
-                                    depth_at,
+                                    block,
                                     depth,
-                                    panel,
-                                    columns - p,
-                                    into,
-                                    step,
-                                    me < 0,
+                                    (panel, columns - p),
+                                    result,
+                                    onto,
+                                    relu and p < straight,
+                                    (ahead, pace),
                                 )
-                    for row in range(rows):
-                        pixel = at(target, out_at[row])
-                        finish(
-                            at(sums, row * step),
-                            tap_sums,
-                            tap_count,
-                            start if k == front else pixel,
-                            floor,
-                            pixel,
+                            ahead = at(ahead, (rows + TILE_ROWS - 1) // TILE_ROWS * depth * pace)
+                    for row in range(rows if straight < columns else 0):
+                        pixel, won = (
+                            at(target, out_at[row] + straight),
                             at(winners, out_at[row] + column),
-                            columns,
                         )
+                        base = at(start, straight) if k == front else pixel
+                        finish(
+                            at(sums, row * step + straight),
+                            (tap_sums, tap_count),
+                            base,
+                            relu,
+                            pixel,
+                            won,
+                            columns - straight,
+                        )
+
+
+@helper
+def _part(part: int, parts: int, count: int, unit: int) -> tuple[int, int]:
+    """Where a part starts and stops, in whole units. With only one part, every `part` means it."""
+    first, last = share(part % parts, parts, (count + unit - 1) // unit)
+    return first * unit, min(last * unit, count)

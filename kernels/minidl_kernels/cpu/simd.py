@@ -5,7 +5,6 @@ do, so the kernels that use them stay plain Python. Offsets and steps count elem
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -242,13 +241,8 @@ def transpose_block(_: Any, source: Any, source_step: Any, out: Any, out_step: A
 
 
 @intrinsic
-def store_row_sums(_: Any, pointer: Any, tile: Any, step: Any) -> Any:
-    """pointer[i * step] = the sum of all the elements in row i"""
-
-    def body(v: Vectors, start: Value, value: Value, step: Value) -> None:
-        vectors = tile.split(v.builder, value)
-        for i in range(tile.rows):
-            row = reduce(v.builder.fadd, vectors[i * tile.cols : (i + 1) * tile.cols])
-            v.builder.store(v.fold(row, v.builder.fadd), _cell(v, start, step, i, 0))
-
-    return types.void(pointer, tile, INT), emitter(tile.dtype, body)
+def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
+    """Start fetching a cache line. Any address is harmless."""
+    return types.void(pointer, INT), emitter(
+        pointer.dtype, lambda v, p, i: v.prefetch(v.address(p, i))
+    )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl_kernels.cpu.formulas import add, at_least, contest
+from minidl_kernels.cpu.formulas import add, contest, rectify
 from minidl_kernels.cpu.jit import Pointer, helper, inline
 from minidl_kernels.cpu.simd import (
     add_outer,
@@ -12,6 +12,7 @@ from minidl_kernels.cpu.simd import (
     lanes,
     lanes_in,
     load,
+    prefetch,
     read,
     splat,
     store,
@@ -19,6 +20,8 @@ from minidl_kernels.cpu.simd import (
     zeros,
 )
 from minidl_kernels.cpu.target import TILE_ROWS, TILE_VECTORS
+
+NO_WINNERS = np.empty(0, np.uint8)  # for a kernel's `winners`, when nothing is pooled
 
 
 def panel_width(dtype: np.dtype[Any]) -> int:
@@ -32,72 +35,69 @@ def round_up(count: int, multiple: int) -> int:
 
 @helper
 def multiply(
-    a: Pointer,
-    rows: Pointer,
-    row_count: int,
-    depths: Pointer,
-    depth: int,
-    panel: Pointer,
-    columns: int,
-    out: Pointer,
-    out_step: int,
-    onto: bool,
+    left: Any, depth: int, right: Any, result: Any, onto: Any, relu: bool, soon: Any
 ) -> None:
-    """out[i, :] = the sum over k of a[rows[i] + depths[k]] * panel[k, :], added `onto` it if asked.
+    """result[i, :] = onto[i, :] + the sum over k of a[rows[i] + depths[k]] * panel[k, :]
 
-    Two tables of offsets describe the left matrix, so it is read where it lies, be it an image's
-    patches or a transpose. Whole tiles are computed: `rows` and `out` must have room for that.
+    left    (a, rows, row count, depths). Two tables of offsets describe the matrix, so it is read
+            where it lies, be it an image's patches or a transpose.
+    right   (panel, columns)
+    result  (pointer, step between rows)
+    onto    the same; a negative step stands for zeros
+    soon    (pointer, step): memory to prefetch, one step for each step of the sums
+
+    Whole tiles are computed, so `rows`, `result` and `onto` must have room for them.
     """
-    n = lanes(a)
-    if columns > (TILE_VECTORS - 1) * n:
-        _strip(TILE_VECTORS, a, rows, row_count, depths, depth, panel, out, out_step, onto)
-    elif TILE_VECTORS > 2 and columns > 2 * n:
-        _strip(3, a, rows, row_count, depths, depth, panel, out, out_step, onto)
-    elif TILE_VECTORS > 2 and columns > n:
-        _strip(2, a, rows, row_count, depths, depth, panel, out, out_step, onto)
+    vectors = (right[1] + lanes(left[0]) - 1) // lanes(left[0])
+    if vectors >= TILE_VECTORS:
+        _strip(TILE_VECTORS, left, depth, right, result, onto, relu, soon)
+    elif TILE_VECTORS > 2 and vectors == 3:
+        _strip(3, left, depth, right, result, onto, relu, soon)
+    elif TILE_VECTORS > 2 and vectors == 2:
+        _strip(2, left, depth, right, result, onto, relu, soon)
     else:
-        _strip(1, a, rows, row_count, depths, depth, panel, out, out_step, onto)
+        _strip(1, left, depth, right, result, onto, relu, soon)
 
 
 @inline
 def _strip(
-    vectors: int,
-    a: Pointer,
-    rows: Pointer,
-    row_count: int,
-    depths: Pointer,
-    depth: int,
-    panel: Pointer,
-    out: Pointer,
-    out_step: int,
-    onto: bool,
+    vectors: int, left: Any, depth: int, right: Any, result: Any, onto: Any, relu: bool, soon: Any
 ) -> None:
+    (a, rows, row_count, depths), panel, (ahead, pace) = left, right[0], soon
+    (out, out_step), (start, start_step), width = result, onto, TILE_VECTORS * lanes(a)
     for i in range(0, row_count, TILE_ROWS):
-        target, starts = at(out, i * out_step), at(rows, i)
-        sums = load(target, TILE_ROWS, vectors, out_step) if onto else zeros(a, TILE_ROWS, vectors)
+        sums = zeros(a, TILE_ROWS, vectors)
         for k in range(depth):
-            sums = add_outer(sums, a, starts, depths[k], at(panel, k * TILE_VECTORS * lanes(a)))
-        store(target, sums, out_step)
+            sums = add_outer(sums, a, at(rows, i), depths[k], at(panel, k * width))
+            prefetch(ahead, 0)
+            ahead = at(ahead, pace)
+        if start_step >= 0:
+            sums = add(sums, load(at(start, i * start_step), TILE_ROWS, vectors, start_step))
+        store(at(out, i * out_step), rectify(sums) if relu else sums, out_step)
 
 
-@inline
+@helper
 def finish(
-    sums: Pointer,
-    taps: Pointer,
-    tap_count: int,
-    bias: Pointer,
-    floor: Any,
-    out: Pointer,
-    winners: Pointer,
-    count: int,
+    sums: Pointer, taps: Any, bias: Pointer, relu: bool, out: Pointer, winners: Pointer, count: int
 ) -> None:
-    """Write one pixel: the largest of its `tap_count` rows of sums, plus the bias, through ReLU."""
-    n = lanes(sums)
+    """Write one pixel: the largest of some rows of sums, plus the bias, through ReLU if asked.
+
+    `taps` is (the offsets of those rows, how many there are). They are read in whole vectors.
+    """
+    (offsets, tap_count), n = taps, lanes(sums)
     for f in range(0, count, n):
         best, winner = read(sums, sums, f, n), splat(sums, 0)
-        if tap_count > 1:
+        if tap_count == 4:  # the usual pool, unrolled
+            for tap in range(1, 4):
+                best, winner = contest(
+                    best, winner, read(sums, sums, offsets[tap] + f, n), splat(sums, tap)
+                )
+        else:
             for tap in range(1, tap_count):
-                value = read(sums, sums, taps[tap] + f, n)
-                best, winner = contest(best, winner, value, splat(sums, tap))
+                best, winner = contest(
+                    best, winner, read(sums, sums, offsets[tap] + f, n), splat(sums, tap)
+                )
+        if tap_count > 1:
             write(winners, f, winner, count - f)
-        write(out, f, at_least(add(best, read(sums, bias, f, count - f)), floor), count - f)
+        best = add(best, read(sums, bias, f, count - f))
+        write(out, f, rectify(best) if relu else best, count - f)

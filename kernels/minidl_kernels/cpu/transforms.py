@@ -21,15 +21,21 @@ from minidl_kernels.cpu.llvm import Value, Vectors
 from minidl_kernels.cpu.simd import emitter
 from minidl_kernels.tracing import trace
 
-OUTPUTS = 4  # on each side of a tile
+KERNEL_SIZES = range(2, 8)
 POINTS = [0, 1, -1, 2, -2, 0.5, -0.5]  # and infinity; small powers of two round least
 
 Matrix = list[list[float]]
 
 
+def tile_side(kernel_size: int) -> int:
+    """Outputs on each side of a tile. Beyond eight points, rounding errors grow too large."""
+    return min(4, len(POINTS) + 2 - kernel_size)
+
+
 @cache
 def matrices(kernel_size: int) -> dict[str, Matrix]:
-    points = POINTS[: OUTPUTS + kernel_size - 2]
+    side = tile_side(kernel_size)
+    points = POINTS[: side + kernel_size - 2]
 
     def evaluation(terms: int) -> Any:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
@@ -37,7 +43,7 @@ def matrices(kernel_size: int) -> dict[str, Matrix]:
     others = [[q for q in points if q != p] for p in points]
     scales = [math.prod(p - q for q in rest) for p, rest in zip(points, others)]
     b = [[*np.poly(rest)[::-1], 0] for rest in others] + [np.poly(points)[::-1]]
-    a, g = evaluation(OUTPUTS), evaluation(kernel_size) / np.array([*scales, 1])[:, None]
+    a, g = evaluation(side), evaluation(kernel_size) / np.array([*scales, 1])[:, None]
     named = {"B.T": np.array(b), "G": g, "G.T": g.T, "A": a, "A.T": a.T}
     return {name: matrix.tolist() for name, matrix in named.items()}
 
@@ -107,9 +113,9 @@ def _transform(name: str) -> Any:
     return transform
 
 
-transform_input = _transform("B.T")
-transform_weights = _transform("G")
-transform_output = _transform("A.T")
+inputs = _transform("B.T")
+weights = _transform("G")
+output = _transform("A.T")
 # The weight gradient runs the last two backwards.
-transform_output_grad = _transform("A")
-transform_weight_grad = _transform("G.T")
+output_grad = _transform("A")
+weight_grad = _transform("G.T")

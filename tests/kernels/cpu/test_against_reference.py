@@ -1,0 +1,171 @@
+"""Every algorithm, forced, on ragged sizes and guarded memory."""
+
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import minidl as md
+from minidl_kernels import Window, get_backend, threads
+from minidl_kernels.cpu import choice, direct, sparse, winograd
+from tests.kernels.cpu import checks
+from tests.kernels.cpu.guards import guarding
+
+sides = st.sampled_from(["start", "end"])
+FLOAT = np.dtype("float32")
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+def images(least_channels=1):
+    channels = st.integers(least_channels, 45)
+    return st.tuples(st.integers(1, 4), st.integers(1, 23), st.integers(1, 23), channels)
+
+
+def windows(size, dilation):
+    return st.builds(Window, size, pairs(1, 3), dilation, pairs(0, 4), pairs(0, 4))
+
+
+@st.composite
+def pools(draw):
+    size = draw(pairs(1, 4))
+    margins = st.tuples(st.integers(0, size[0] // 2), st.integers(0, size[1] // 2))
+    return Window(size, draw(pairs(1, 4)), (1, 1), draw(margins), draw(margins))
+
+
+def fits(window, shape):
+    return min(window.output_shape(shape, 1)) > 0
+
+
+@pytest.fixture(autouse=True, params=[2, 3], ids="{}threads".format)
+def team(request, monkeypatch):
+    """Share even the smallest job, also among more threads than it has pieces."""
+    monkeypatch.setattr(threads, "_chosen", request.param)
+    monkeypatch.setattr("minidl_kernels.cpu.jit.WORTH_SHARING", -1)
+
+
+@settings(max_examples=150)
+@given(
+    images(),
+    st.integers(1, 40),
+    windows(pairs(1, 5), pairs(1, 3)),
+    st.sampled_from([1, 1, 2, 3, "depthwise"]),
+    sides,
+)
+def test_implicit_im2col(shape, filters, window, groups, side):
+    assume(fits(window, shape))
+    if groups == "depthwise":
+        filters = groups = shape[3]
+    else:
+        shape, filters = (*shape[:3], shape[3] * groups), filters * groups
+    with guarding(side) as draw:
+        checks.check_convolution(draw, direct, shape, filters, window, groups)
+        for pool in Window((2, 2), (2, 2)), Window((1, 3), (2, 3)):
+            if fits(pool, window.output_shape(shape, 1)):
+                checks.check_block(draw, direct, shape, filters, window, pool, groups)
+
+
+@pytest.mark.parametrize("size", range(2, 8))
+@given(images(16), st.integers(16, 70), pairs(0, 7), pairs(0, 7), sides)
+def test_winograd(size, shape, filters, before, after, side):
+    window = Window((size, size), before=before, after=after)
+    assume(fits(window, shape))
+    with guarding(side) as draw:
+        checks.check_convolution(draw, winograd, shape, filters, window)
+        for pool in (Window((n, n), (n, n)) for n in (2, 3, 4)):
+            if winograd.can_pool(window, pool) and fits(pool, window.output_shape(shape, 1)):
+                checks.check_block(draw, winograd, shape, filters, window, pool)
+
+
+@pytest.mark.parametrize("algorithm", [direct, winograd])
+@pytest.mark.parametrize("shape, filters", [((1, 6, 5, 300), 530), ((9, 30, 30, 16), 17)])
+def test_sizes_beyond_one_block(algorithm, shape, filters):
+    with guarding("end") as draw:
+        checks.check_convolution(draw, algorithm, shape, filters, Window((3, 3)))
+        checks.check_block(draw, algorithm, shape, filters, Window((3, 3)), Window((2, 2), (2, 2)))
+
+
+@settings(max_examples=150)
+@given(
+    images(),
+    st.integers(1, 20),
+    windows(
+        size=st.tuples(st.just(3), st.integers(1, 4)), dilation=st.sampled_from([(1, 1), (2, 1)])
+    ),
+    pools(),
+    st.booleans(),
+    sides,
+)
+def test_backward_through_winners_only(shape, filters, window, pool, input_grad, side):
+    assume(fits(window, shape) and fits(pool, window.output_shape(shape, 1)))
+    input_grad &= sparse.supports(shape, window, 1, FLOAT, input_grad)
+    with guarding(side) as draw:
+        checks.check_sparse(draw, shape, filters, window, pool, input_grad)
+
+
+@settings(max_examples=100)
+@given(images(), pools(), sides)
+def test_pooling(shape, window, side):
+    assume(fits(window, shape))
+    with guarding(side) as draw:
+        checks.check_pooling(draw, shape, window)
+
+
+def test_a_pool_of_more_taps_than_a_byte_counts():
+    with guarding("end") as draw:
+        checks.check_pooling(draw, (2, 41, 40, 5), Window((20, 20), (20, 20)))
+
+
+@given(st.integers(2, 150), st.integers(1, 700), st.integers(1, 600), sides)
+def test_matrix_products(rows, depth, columns, side):
+    with guarding(side) as draw:
+        checks.check_products(draw, rows, depth, columns)
+
+
+@given(st.integers(2, 300), st.integers(8200, 50000), sides)
+def test_formulas_and_sums(columns, size, side):
+    with guarding(side) as draw:
+        checks.check_formulas(draw, size // columns + 1, columns)
+
+
+@pytest.mark.parametrize("function", [np.exp, np.log, np.tanh, np.sign, checks.logistic])
+def test_compiled_functions_are_accurate_everywhere(function):
+    sizes = np.geomspace(1e-30, 1e30, 6000)
+    special = [0, np.inf, -np.inf, np.nan, 88.7, 88.8]
+    x = np.concatenate([sizes, -sizes, np.linspace(-90, 90, 6000), special]).astype(np.float32)
+    with np.errstate(all="ignore"):
+        expected = function(x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(get_backend("cpu").map(function, x), expected, rtol=2e-6, atol=2e-38)
+
+
+@pytest.mark.parametrize("algorithm", [direct, winograd])
+@pytest.mark.parametrize("skip_zeros", [False, True])
+@pytest.mark.parametrize("activation", [md.relu, md.tanh])
+def test_each_algorithm_passes_a_gradient_check(monkeypatch, algorithm, skip_zeros, activation):
+    monkeypatch.setattr(choice, "convolution", lambda *_: algorithm)
+    monkeypatch.setattr(choice, "skips_zeros", lambda *_: skip_zeros)
+    rng = np.random.default_rng(0)
+    x, w, bias = (rng.standard_normal(shape) / 4 for shape in [(2, 7, 6, 9), (3, 3, 9, 11), 11])
+
+    def block(x, w, bias):
+        return md.max_pool2d(activation(md.conv2d(x, w, bias, padding="same")), 2)
+
+    assert md.gradcheck(block, x, w, bias, samples=30)
+
+
+@pytest.mark.parametrize("algorithm", [direct, winograd])
+def test_nan_passes_through_a_fused_block(algorithm):
+    rng, window, pool = np.random.default_rng(0), Window((3, 3)), Window((2, 2), (2, 2))
+    w = rng.standard_normal((3, 3, 16, 16), np.float32)
+    for row, column in np.ndindex(10, 10):
+        x = rng.standard_normal((1, 10, 10, 16), np.float32)
+        x[0, row, column, 5] = np.nan
+        expected = checks.REFERENCE.max_pool(checks.REFERENCE.conv2d(x, w, None, window, 1), pool)[
+            0
+        ]
+        assert np.isnan(
+            algorithm.block(x, w, None, window, 1, True, pool)[0][np.isnan(expected)]
+        ).all()
