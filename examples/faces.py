@@ -42,7 +42,7 @@ model = nn.Sequential(
 ).to(args.device)
 print(md.summary(model))
 
-# With weights this small, the loss barely moves for the first hundred epochs or so.
+# With weights this small, the loss barely moves for the first 200 epochs or so.
 history = md.fit(
     model,
     train,

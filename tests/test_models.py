@@ -91,11 +91,25 @@ def test_a_pretrained_model_normalises_once(weights, flowers, tmp_path, normaliz
         np.testing.assert_allclose(network(x), expected, atol=1e-3)
 
     check(model, next(iter(data.batches(normalized, 2)))[0])  # a hand-written loop
+    with pytest.raises(ValueError, match=r"pixels in 0\.\.1.*set_preprocessing"):
+        model(normalized.arrays()[0])  # nothing says how these were made
     md.save(nn.Sequential(model.backbone, model.head), tmp_path / "model", like=normalized)
     check(md.load(tmp_path / "model"), normalized.arrays()[0])
     model.preprocessing = normalized.preprocessing
     check(model, normalized.arrays()[0])
     check(model, next(iter(data.batches(plain, 2)))[0])
+
+
+def test_fit_learns_the_same_with_and_without_a_normalising_transform(weights, flowers):
+    answers = []
+    for step in None, transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD):
+        photos = data.image_folder(flowers, 32, transform=step).subset([0, 200])
+        md.seed(0)
+        backbone = md.models.resnet18(pretrained=True).backbone.freeze()
+        model = nn.Sequential(backbone, nn.Dense(5), input_shape=photos.shape)
+        md.fit(model, photos, optimizer=optim.SGD(model.parameters()))
+        answers += [md.predict(model, x).outputs for x in (photos.paths, photos.arrays()[0])]
+    np.testing.assert_allclose(answers[1:], answers[:1] * 3, atol=1e-3)
 
 
 def test_a_pretrained_model_takes_grey_images(weights):

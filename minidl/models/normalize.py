@@ -26,11 +26,23 @@ class Normalize(Layer):
             raise ShapeError(f"expected {len(shift)} channels, got {x.shape}{layout_hint(x.shape)}")
         # A dataset's batch says how it was made. Other input is taken to be made the model's way.
         made = x.preprocessing or self.preprocessing
-        for step in made.transform if made else ():
-            if isinstance(step, transforms.Normalize):
-                scale, shift = scale * step.std, shift + scale * step.mean
+        done = [s for s in getattr(made, "transform", ()) if isinstance(s, transforms.Normalize)]
+        for step in done:
+            scale, shift = scale * step.std, shift + scale * step.mean
+        if not (done or x.preprocessing) and x.size:
+            _check_range(float(x.array.min()), float(x.array.max()))
         row = (x.shape[2], len(shift))  # broadcasting along a last axis of 3 is slow
         return x * np.full(row, scale) + np.full(row, shift)
+
+
+def _check_range(low: float, high: float) -> None:
+    """Leaves room for added noise, but not for pixels that are normalised or in 0..255."""
+    if low < -0.5 or high > 1.5:
+        raise ValueError(
+            f"this model normalises its own input, so it takes pixels in 0..1, not {low:.3g} to "
+            f"{high:.3g}: for arrays from a normalised dataset, first call "
+            "md.models.set_preprocessing(model, dataset.preprocessing)"
+        )
 
 
 def set_preprocessing(model: nn.Module, preprocessing: Preprocessing | None) -> None:
