@@ -4,6 +4,7 @@ The operating system hands out fresh memory a page at a time, zeroed, which cost
 kernels do. A training step asks for the same sizes again and again, so freed blocks are kept.
 """
 
+import contextlib
 import ctypes
 import math
 import weakref
@@ -15,13 +16,16 @@ from numpy.typing import DTypeLike, NDArray
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 SMALLEST = 4096  # below this many bytes NumPy's own allocator is as good
-SPARE = 64 << 20  # bytes that may always lie idle
+SPARE = (
+    32 << 20
+)  # the pool holds at most this, plus 1.5 times the most that was ever in use at once
 
 Block = Any  # a ctypes array of bytes
 
 # Only atomic list and dict operations touch these, so threads and finalisers need no lock.
 _idle: defaultdict[int, list[Block]] = defaultdict(list)  # by size, least recently missed first
 _lent: dict[int, tuple[weakref.ref[Any], Block]] = {}
+_peak = 0
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -34,7 +38,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     try:
         block = _idle[size].pop()
     except IndexError:
-        block = _allocate(size)
+        block = _find(size)
     # The block is not an ndarray, so views of this array keep it, not the block, as their base.
     array: NDArray[Any] = np.ndarray(shape, dtype, block)
     watcher = weakref.ref(array, _take_back)
@@ -48,7 +52,9 @@ def idle_bytes() -> int:
 
 def release() -> None:
     """Hand all idle memory back to the operating system."""
+    global _peak
     _idle.clear()
+    _peak = 0
 
 
 def _take_back(watcher: weakref.ref[Any], lent: Any = _lent, idle: Any = _idle) -> None:
@@ -57,11 +63,17 @@ def _take_back(watcher: weakref.ref[Any], lent: Any = _lent, idle: Any = _idle) 
     idle[len(block)].append(block)
 
 
-def _allocate(size: int) -> Block:
-    _idle[size] = _idle.pop(size, [])
+def _find(size: int) -> Block:
+    """An idle block that is not much larger, or else a new one."""
+    global _peak
+    for larger in sorted(n for n in list(_idle) if size < n <= 2 * size):
+        with contextlib.suppress(IndexError):
+            return _idle[larger].pop()
     in_use = size + sum(len(block) for _, block in list(_lent.values()))
-    _trim(max(SPARE, in_use))
+    _idle[size] = _idle.pop(size, [])
+    _trim(SPARE + max(_peak, in_use) * 3 // 2 - in_use)
     raw: Any = np.empty(size + ALIGNMENT, np.uint8)
+    _peak = max(_peak, in_use)
     return (ctypes.c_char * size).from_buffer(raw, -raw.ctypes.data % ALIGNMENT)
 
 

@@ -137,7 +137,7 @@ class Backend(ABC):
         return self.channel_sums(_itself, grad)[0]
 
     def softmax_terms(self, x: Array) -> tuple[Array, Array, Array]:
-        """Along the last axis: the maximum, exp(x - maximum), which cannot overflow, and its sum."""
+        """Along the last axis: the maximum, exp(x - maximum), which cannot overflow, its sum."""
         largest = self.max(x, (x.ndim - 1,))
         powers = self.map(_shifted_exp, x, largest)
         return largest, powers, self.sum(powers, (x.ndim - 1,))

@@ -29,4 +29,4 @@ def test_idle_memory_is_bounded():
     in_use = sum(len(block) for _, block in buffers._lent.values())
     for megabytes in range(1, 40):
         buffers.empty((megabytes << 20,), "uint8")
-    assert buffers.idle_bytes() <= max(buffers.SPARE, in_use) + (80 << 20)
+    assert buffers.idle_bytes() <= buffers.SPARE + in_use // 2 + (60 << 20)

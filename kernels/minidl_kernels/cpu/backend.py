@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numba
@@ -20,14 +20,12 @@ from minidl_kernels.cpu import (
     target,
 )
 from minidl_kernels.cpu.dropout import dropout
-from minidl_kernels.cpu.elementwise import Sweep
+from minidl_kernels.cpu.elementwise import SMALL
 from minidl_kernels.cpu.layout import contiguous
 from minidl_kernels.interface import Array, ConvBlock, Formula, Shape, flushing
 from minidl_kernels.reference import ReferenceBackend
-from minidl_kernels.tracing import is_traceable
 from minidl_kernels.window import Window
 
-SMALL = 8192  # elements that NumPy handles before a kernel has started
 TINY = {4: float(np.finfo(np.float32).tiny), 8: float(np.finfo(np.float64).tiny)}
 CHUNK = 1 << 20  # elements of a gradient that stay in the cache until the update reads them
 
@@ -43,7 +41,7 @@ class Im2colBackend(ReferenceBackend):
         }
 
     def map(self, formula: Formula, *operands: Array | float) -> Array:
-        sweep, compact = _sweep_for(formula, operands, 1)
+        sweep, compact = elementwise.sweep_for(formula, operands, 1)
         if sweep is None:
             return super().map(formula, *operands)
         out = buffers.empty(sweep.shape, sweep.dtype)
@@ -51,7 +49,7 @@ class Im2colBackend(ReferenceBackend):
         return out
 
     def channel_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
-        sweep, compact = _sweep_for(formula, operands, 0)
+        sweep, compact = elementwise.sweep_for(formula, operands, 0)
         return super().channel_sums(formula, *operands) if sweep is None else sweep(compact, [])
 
     def sum(self, x: Array, axes: Shape) -> Array:
@@ -93,15 +91,8 @@ class Im2colBackend(ReferenceBackend):
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         return dense.matmul(a, b, _plain(bias))
 
-    def algorithm(
-        self,
-        job: choice.Pass,
-        x_shape: Shape,
-        filters: int,
-        window: Window,
-        groups: int,
-        dtype: Any,
-    ) -> Any:
+    def algorithm(self, job: choice.Pass, *problem: Any) -> Any:
+        """The module that does this pass of a convolution."""
         return direct
 
     def conv2d(self, x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
@@ -114,14 +105,9 @@ class Im2colBackend(ReferenceBackend):
         if not x.size:
             return ReferenceBackend().conv_block(x, w, bias, block)
         algorithm = self.algorithm("forward", x.shape, w.shape[3], window, groups, x.dtype)
-        relu, inside = (
-            bool(activation and activation.name == "relu"),
-            pool and algorithm.can_pool(window, pool),
-        )
-        relu &= bool(inside or not pool)  # before a separate pool, it would change the winners
-        y, winners = algorithm.block(
-            x, w, _plain(bias), window, groups, relu, pool if inside else None
-        )
+        inside = pool if pool and algorithm.can_pool(window, pool) else None
+        relu = inside is pool and activation is not None and activation.name == "relu"
+        y, winners = algorithm.block(x, w, _plain(bias), window, groups, relu, inside)
         if pool and not inside:
             y, winners = self.max_pool(y, pool)
         return self.map(activation.forward, y) if activation and not relu else y, winners
@@ -162,16 +148,8 @@ class CpuBackend(Im2colBackend):
 
     fuses = True
 
-    def algorithm(
-        self,
-        job: choice.Pass,
-        x_shape: Shape,
-        filters: int,
-        window: Window,
-        groups: int,
-        dtype: Any,
-    ) -> Any:
-        return choice.convolution(job, x_shape, filters, window, groups, dtype)
+    def algorithm(self, job: choice.Pass, *problem: Any) -> Any:
+        return choice.convolution(job, *problem)
 
     def conv_block_grads(
         self,
@@ -184,12 +162,8 @@ class CpuBackend(Im2colBackend):
         needs: Sequence[bool],
     ) -> Sequence[Array | None]:
         window, _, activation, pool = block
-        worthwhile = (
-            needs[1]
-            and x.size
-            and choice.skips_zeros(x.shape, w.shape[3], block, x.dtype, needs[0])
-        )
-        if not worthwhile or winners is None or not pool:
+        problem = x.shape, w.shape[3], block, x.dtype, needs[0], threads.count()
+        if winners is None or not (pool and needs[1] and x.size and choice.skips_zeros(*problem)):
             return super().conv_block_grads(grad, y, winners, x, w, block, needs)
         gate = y if activation and activation.name == "relu" else None
         if activation and gate is None:
@@ -221,33 +195,6 @@ def _plain(bias: Array | None) -> Array | None:
 
 def _deviations(x: Any, centre: Any) -> Any:
     return x - centre, (x - centre) * (x - centre)
-
-
-def _sweep_for(
-    formula: Formula, operands: Sequence[Any], stored: int
-) -> tuple[Sweep | None, list[Any]]:
-    """The compiled form of a call, if it has one and is large enough to gain from it."""
-    arrays = [x for x in operands if type(x) is not float]
-    if max([x.size for x in arrays]) < SMALL:
-        return None, []
-    compact = [x if type(x) is float or x.flags.c_contiguous else _unbroadcast(x) for x in operands]
-    shapes = tuple([() if type(x) is float else x.shape for x in compact])
-    whole = tuple([(x.shape, x.dtype) for x in arrays])
-    return _prepare(formula, shapes, whole, stored, threads.count()), compact
-
-
-def _unbroadcast(x: Array) -> Array:
-    return x[(*(slice(None) if step else slice(1) for step in x.strides), ...)]
-
-
-@lru_cache(maxsize=4096)
-def _prepare(
-    formula: Formula, shapes: tuple[Shape, ...], whole: Any, stored: int, threads: int
-) -> Sweep | None:
-    shape, (dtype, *others) = np.broadcast_shapes(*(s for s, _ in whole)), {d for _, d in whole}
-    if others or dtype.kind != "f" or 0 in shape or not is_traceable(formula, len(shapes)):
-        return None
-    return elementwise.prepare(formula, shapes, shape, dtype, stored, threads)
 
 
 def _update(

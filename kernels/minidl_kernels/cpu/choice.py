@@ -56,7 +56,12 @@ def convolution(
 
 @lru_cache(maxsize=1024)
 def skips_zeros(
-    x_shape: Shape, filters: int, block: ConvBlock, dtype: np.dtype[Any], input_grad: bool
+    x_shape: Shape,
+    filters: int,
+    block: ConvBlock,
+    dtype: np.dtype[Any],
+    input_grad: bool,
+    threads: int,
 ) -> bool:
     """Whether visiting only a pool's winners beats two ordinary backward convolutions."""
     window, groups, activation, pool = block
@@ -71,4 +76,6 @@ def skips_zeros(
     per_patch = patch * (2.9 if input_grad else 0.9)  # adding into memory costs two cycles more
     live = SURVIVORS if activation and activation.name == "relu" else 1
     winners = math.prod(pool.output_shape(y_shape, filters))
-    return winners * (6 + live * per_patch) + (x_shape[0] + 4) * filters * 2 * per_patch < plain
+    cost = winners * (6 + live * per_patch) + (x_shape[0] + 4) * filters * 2 * per_patch
+    waiting = round_up(x_shape[0], threads) / x_shape[0] if input_grad else 1  # an image per thread
+    return cost * waiting < plain

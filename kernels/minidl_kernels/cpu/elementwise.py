@@ -13,16 +13,17 @@ import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from minidl_kernels import buffers
+from minidl_kernels import buffers, threads
 from minidl_kernels.cpu.formulas import cycles, evaluate
 from minidl_kernels.cpu.jit import Launch, Pointer, Static, kernel, share, team_for
 from minidl_kernels.cpu.layout import contiguous
 from minidl_kernels.cpu.llvm import Value, Vectors
 from minidl_kernels.cpu.simd import INT, emitter, lanes, lanes_in
 from minidl_kernels.interface import Array, Formula, Shape
-from minidl_kernels.tracing import Program, trace
+from minidl_kernels.tracing import Program, is_traceable, trace
 
 WHOLE, ROW, COLUMN, NUMBER = "whole", "row", "column", "number"
+SMALL = 8192  # elements that NumPy handles before a kernel has started
 ROWS_PER_SUM = 256  # short runs keep float32 sums accurate
 
 
@@ -73,11 +74,38 @@ class Sweep:
 
 
 def _joined_width(kinds: Sequence[str], width: int, sums: int, lanes: int) -> int:
-    """Short rows, and rows that end in the middle of a vector, are slow: join several if allowed."""
+    """Short rows, and rows that end in the middle of a vector, are slow: join several."""
     if COLUMN in kinds or width > 256:
         return width
     whole_vectors = math.lcm(width, lanes)
     return whole_vectors * max((32 if ROW in kinds else 256) // whole_vectors, 1)
+
+
+def sweep_for(
+    formula: Formula, operands: Sequence[Any], stored: int
+) -> tuple[Sweep | None, list[Any]]:
+    """The compiled form of a call and its operands, if it is large enough to gain from one."""
+    arrays = [x for x in operands if type(x) is not float]
+    if max([x.size for x in arrays]) < SMALL:
+        return None, []
+    compact = [x if type(x) is float or x.flags.c_contiguous else _unbroadcast(x) for x in operands]
+    shapes = tuple([() if type(x) is float else x.shape for x in compact])
+    whole = tuple([(x.shape, x.dtype) for x in arrays])
+    return _if_compilable(formula, shapes, whole, stored, threads.count()), compact
+
+
+def _unbroadcast(x: Array) -> Array:
+    return x[(*(slice(None) if step else slice(1) for step in x.strides), ...)]
+
+
+@lru_cache(maxsize=4096)
+def _if_compilable(
+    formula: Formula, shapes: tuple[Shape, ...], whole: Any, stored: int, threads: int
+) -> Sweep | None:
+    shape, (dtype, *others) = np.broadcast_shapes(*(s for s, _ in whole)), {d for _, d in whole}
+    if others or dtype.kind != "f" or 0 in shape or not is_traceable(formula, len(shapes)):
+        return None
+    return prepare(formula, shapes, shape, dtype, stored, threads)
 
 
 @lru_cache(maxsize=4096)
@@ -89,7 +117,10 @@ def prepare(
     stored: int,
     threads: int,
 ) -> Sweep | None:
-    """The sweep for operands that broadcast to `shape`, or None if they do not form a matrix."""
+    """The sweep for operands that broadcast to `shape`, or None if they do not form a matrix.
+
+    It holds a team of a fixed size, so the thread count is part of what it is cached under.
+    """
     program = trace(formula, len(shapes))
     padded, summed = (
         [(1,) * (len(shape) - len(own)) + own for own in shapes],

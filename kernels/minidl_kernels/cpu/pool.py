@@ -1,4 +1,4 @@
-"""Run a compiled kernel on Numba's threads, which start on first use and serve one caller at a time."""
+"""Run a compiled kernel on Numba's threads, which serve one caller at a time."""
 
 import os
 import threading

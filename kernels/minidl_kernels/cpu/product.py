@@ -197,14 +197,14 @@ def _product(
     integers: Pointer,
 ) -> None:
     n, width, step, tap_count = lanes(a), TILE_VECTORS * lanes(a), plan.column_block, plan.taps
-    packed = at(floats, me * plan.floats)
+    packed, zero = at(floats, me * plan.floats), 0 * me  # a literal would compile helpers again
     sums = at(packed, (plan.depth_block + 1) * step)
     start = at(sums, tap_count * ROW_BLOCK * step)  # what the first block of depth is added to
     a_at = at(integers, me * plan.integers)
     out_at, depth_at = at(a_at, ROW_BLOCK), at(a_at, 2 * ROW_BLOCK)
     b_at, shifts = at(depth_at, plan.depth_block), at(depth_at, 2 * plan.depth_block)
     tap_sums = at(shifts, tap_count)
-    _offsets(taps, np.int64(0), tap_count, shifts)
+    _offsets(taps, zero, tap_count, shifts)
     for tap in range(tap_count):
         tap_sums[tap] = tap * ROW_BLOCK * step
     evenly_spaced = not lanewise and tap_count == 1 and out_rows.inner == plan.rows
@@ -256,10 +256,10 @@ def _product(
                         panel = at(packed, p * (depth + 1))
                         for tap in range(tap_count):
                             block = at(source, shifts[tap] + p * lanewise), a_at, rows, depth_at
-                            result, onto = (at(sums, tap_sums[tap] + p), step), (sums, np.int64(-1))
+                            result, onto = (at(sums, tap_sums[tap] + p), step), (sums, zero - 1)
                             if p < straight:
                                 result = at(target, out_at[0] + p), out_rows.inner_step
-                                onto = (at(start, p), np.int64(0)) if k == front else result
+                                onto = (at(start, p), zero) if k == front else result
                             if lanewise:
                                 _multiply_lanewise(
                                     block, depth, panel, columns - p, result[0], step

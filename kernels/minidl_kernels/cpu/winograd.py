@@ -116,7 +116,7 @@ def _plan(
     down, across = -(-height // side), -(-width // side)
     tiles, points = batch * down * across, (side + window.size[0] - 1) ** 2
 
-    # Threads that split the tiles each transform every weight; those that split the filters, every tile.
+    # Threads that split the tiles all transform every weight, and the other way round.
     slices = -(-points * channels * filters * dtype.itemsize // SLICE_BYTES)
     by_filter = (slices > 1 or tiles < filters) and filters >= team * panel
     slices, tile_parts = (round_up(slices, team), 1) if by_filter else (slices, min(team, tiles))
