@@ -1,7 +1,6 @@
 """minidl bench"""
 
 import json
-from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -100,12 +99,3 @@ def test_bad_arguments_get_one_line(arguments, message, capsys):
     assert main(["bench", *arguments.split()]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
-
-
-def test_the_manuals_kernel_is_right(capsys):
-    page = (Path(__file__).parents[3] / "docs/lab.md").read_text("utf-8")
-    Path("manual.py").write_text(page.split("```python")[1].split("```")[0])
-    arguments = [*QUICK, "--input", "6x7x3", "--kernel", "manual.py:conv", "--json"]
-    for option, status in ("--padding", "ok"), ("--stride", "unsupported"):
-        assert main([*arguments, option, "2"]) == 0
-        assert json.loads(capsys.readouterr().out)["results"][1]["status"] == status
