@@ -12,8 +12,7 @@ from minidl_kernels import Activation, Array
 
 
 def logistic(x: Any) -> Any:
-    small = np.exp(-abs(x))  # 1 / (1 + exp(-x)), arranged so that exp cannot overflow
-    return np.where(x < 0, small, 1) / (1 + small)
+    return 1 / (1 + np.exp(-x))  # if exp overflows to inf, this is still right
 
 
 RELU = Activation("relu", lambda x: np.maximum(x, 0), lambda grad, y: np.where(y <= 0, 0, grad))

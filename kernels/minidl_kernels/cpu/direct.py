@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from minidl_kernels import buffers
 from minidl_kernels.cpu.layout import contiguous, padded, transposed
-from minidl_kernels.cpu.product import Axis, Product, compute, line
+from minidl_kernels.cpu.product import Product, compute, line
+from minidl_kernels.cpu.product_kernel import Axis
 from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Pair, Window
 
