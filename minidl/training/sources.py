@@ -52,11 +52,12 @@ def read_table(path: Path, size: Pair | None, order: str, label: str | int | Non
 
 
 def _image_shape(values: int, size: Pair | None) -> Shape:
-    for channels in MODES:
-        height, width = size or (math.isqrt(values // channels),) * 2
+    """Colour is never guessed: a 7x7 table that has lost a column would pass for 4x4x3."""
+    height, width = size or (math.isqrt(values),) * 2
+    for channels in MODES if size else [1]:
         if height * width * channels == values:
             return height, width, channels
-    wanted = "square image: give --size HEIGHTxWIDTH" if size is None else "image of that --size"
+    wanted = "grey square: give --size HEIGHTxWIDTH" if size is None else "image of that --size"
     raise ValueError(f"a row has {values} values beside its label, which make no {wanted}")
 
 

@@ -199,7 +199,7 @@ def test_no_file_is_destroyed(cli, tmp_path, monkeypatch):
 )
 def test_a_mistake_is_one_line(cli, tmp_path, line, message):
     make_table(tmp_path / "t.csv")
-    make_table(tmp_path / "oblong.csv", size=(6, 10))
+    make_table(tmp_path / "oblong.csv", size=(6, 8))
     make_table(tmp_path / "prices.csv", labels=(1.5, 2))
     make_folder(tmp_path / "one", ["cat"], 2)
     make_folder(tmp_path / "single", count=1)
