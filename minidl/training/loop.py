@@ -192,7 +192,7 @@ class _Loop:
     def check_weights(self) -> None:
         """No loss has yet seen the last update, and a bad one must not be kept or saved."""
         for name, weight in self.run.model.named_parameters().items():
-            if not weight.backend.xp.isfinite(weight.array).all():
+            if not math.isfinite(weight.detach().sum().item()):
                 raise self.diverged(name, self.steps)
 
     def diverged(self, what: str, step: int) -> FloatingPointError:

@@ -1,4 +1,4 @@
-"""The kernel behind `product.py`: pack a block of the right matrix, and run the left one past it."""
+"""The kernel behind `product.py`: pack a block of the right matrix, and run the left past it."""
 
 from typing import Any, NamedTuple
 
