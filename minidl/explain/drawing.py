@@ -52,23 +52,22 @@ class Graph(Result):
         sizes = np.array(
             [(max(map(len, t)) * CHARACTER + 0.2, len(t) * LINE + 0.16) for t in texts]
         )
-        centres = _lay_out(self.boxes, sizes)
-        low, high = (centres - sizes / 2).min(0) - GAP, (centres + sizes / 2).max(0) + GAP
+        centres, routes = _lay_out(self.boxes, sizes)
+        corners = np.vstack([centres - sizes / 2, centres + sizes / 2, *routes])
+        low, high = corners.min(0) - GAP, corners.max(0) + GAP
         figure = plots.figure(*(high - low))
         figure.set_layout_engine("none")
         axes = figure.add_axes((0, 0, 1, 1), xlim=(low[0], high[0]), ylim=(low[1], high[1]))
         axes.set_axis_off()
-        for box, lines, centre, size in zip(self.boxes, texts, centres, sizes):
+        for box, lines, (x, y) in zip(self.boxes, texts, centres):
             edge, fill = (BLUE, "#ebf4ff") if box.inputs else (ORANGE, "#fff5eb")
             frame = {"boxstyle": "round,pad=0.5", "edgecolor": edge, "facecolor": fill}
             style = {"family": "monospace", "size": 9, "color": INK, "bbox": frame, **LITERAL}
-            axes.text(*centre, "\n".join(lines), ha="center", va="center", ma="left", **style)
-            for source in box.inputs:
-                start, end = centres[source] - (0, sizes[source, 1] / 2), centre + (0, size[1] / 2)
-                skips = start[1] - end[1] > 1.5 * GAP + sizes[:, 1].min()
-                bend = f"arc3,rad={-0.25 if skips else 0}"
-                arrow = {"arrowstyle": "-|>", "color": GREY, "connectionstyle": bend}
-                axes.annotate("", tuple(end), tuple(start), arrowprops=arrow, zorder=1)
+            axes.text(x, y, "\n".join(lines), ha="center", va="center", ma="left", **style)
+        for route in routes:
+            axes.plot(*route[:-1].T, color=GREY, linewidth=1)
+            arrow = {"arrowstyle": "-|>", "color": GREY, "shrinkA": 0}
+            axes.annotate("", tuple(route[-1]), tuple(route[-2]), arrowprops=arrow, zorder=1)
         return figure
 
 
@@ -96,7 +95,8 @@ def graph(tensor: Tensor, names: Mapping[str, Tensor] | Module | None = None) ->
                 inputs.append(len(boxes) - 1)
             elif source is not None:
                 inputs.append(places[source])
-        name = " = ".join(filter(None, [labels.get(node), node.op and op_name(node.op)])) or "leaf"
+        made_by = op_name(node.op) if node.op else None
+        name = " = ".join(filter(None, [labels.get(node), made_by])) or "leaf"
         places[node] = len(boxes)
         boxes.append(Box(name, node.shape, values[node], grads.get(node), inputs))
     return Graph(boxes)
@@ -125,20 +125,32 @@ def _small(value: Any) -> Array | None:
     return np.array(value.get() if hasattr(value, "get") else value)  # from a GPU, or not
 
 
-def _lay_out(boxes: list[Box], sizes: Array) -> Array:
-    """The centre of each box: the result at the bottom, and each value above all its uses."""
+def _lay_out(boxes: list[Box], sizes: Array) -> tuple[Array, list[Array]]:
+    """The centre of each box, with the result at the bottom, and the points along each arrow.
+
+    Rows are filled upwards. An arrow that passes a row gets a narrow place of its own in it.
+    """
     levels, centres = np.zeros(len(boxes), int), np.zeros((len(boxes), 2))
-    users: list[list[int]] = [[] for _ in boxes]
     for index in reversed(range(len(boxes))):
         for source in boxes[index].inputs:
             levels[source] = max(levels[source], levels[index] + 1)
-            users[source].append(index)
-    floor = 0.0
+    rising: list[tuple[int, list[Any]]] = []  # unfinished arrows: their source, their points so far
+    routes, floor = [], 0.0
     for level in range(levels.max() + 1):
-        row = np.flatnonzero(levels == level)
-        pull = [centres[users[index], 0].mean() if users[index] else 0 for index in row]
-        row, height = row[np.argsort(pull, kind="stable")], sizes[row, 1].max()
-        widths = sizes[row, 0] + GAP / 2
-        centres[row, 0] = np.cumsum(widths) - widths / 2 - widths.sum() / 2
-        centres[row, 1], floor = floor + height / 2, floor + height + GAP
-    return centres
+        row = np.flatnonzero(levels == level).tolist()
+        ends = {box: [points for source, points in rising if source == box] for box in row}
+        rising = [arrow for arrow in rising if arrow[0] not in ends]
+        places = [(np.mean([p[-1][0] for p in ends[box]] or 0), box, []) for box in row]
+        places += [(points[-1][0], -1, points) for _, points in rising]
+        height, widths = sizes[row, 1].max(), [*sizes[row, 0], *[0] * len(rising)]
+        left = -(sum(widths) + len(widths) * GAP / 2) / 2
+        for (_, box, points), width in sorted(zip(places, widths), key=lambda pair: pair[0][0]):
+            x, left = left + width / 2 + GAP / 4, left + width + GAP / 2
+            if box < 0:
+                points += [(x, floor), (x, floor + height)]
+                continue
+            centres[box], reach = (x, floor + height / 2), (0, sizes[box, 1] / 2)
+            routes += [np.array([*points, centres[box] - reach][::-1]) for points in ends[box]]
+            rising += [(source, [np.add(centres[box], reach)]) for source in boxes[box].inputs]
+        floor += height + GAP
+    return centres, routes

@@ -10,7 +10,7 @@ from minidl.explain.inputs import in_batches
 from minidl.explain.results import ByLayer, Result
 from minidl.explain.trace import Target, Trace
 from minidl.nn import Module
-from minidl.plots.canvas import LITERAL, short, tidy
+from minidl.plots.canvas import LITERAL, tidy
 from minidl.training import GradientNorms
 from minidl_kernels import Array
 
@@ -74,9 +74,11 @@ class Sparsity(Result):
     dead: dict[str, Array]  # the numbers of its channels that were 0 everywhere, for every input
 
     def figure(self) -> "Figure":
-        names = [f"{short(name, 14)}, {len(dead)} dead" for name, dead in self.dead.items()]
-        shares = list(self.zeros.values())
-        return plots.bars(shares, names, fmt="{:.0%}", title="Zeros, and dead channels")
+        shares, title = list(self.zeros.values()), "Zeros and dead channels, by layer"
+        figure = plots.bars(shares, list(self.zeros), fmt="{:.0%}", title=title)
+        for label, dead in zip(figure.axes[0].texts, self.dead.values()):
+            label.set_text(label.get_text() + f", {len(dead)} dead" * bool(len(dead)))
+        return figure
 
 
 def sparsity(model: Module, inputs: Any, *, batch_size: int = 16) -> Sparsity:
@@ -111,7 +113,7 @@ def _draw_sizes(sizes: dict[str, Array]) -> "Figure":
     lines = [
         axes.plot(np.arange(len(s)) + 1, s, color=c)[0] for s, c in zip(sizes.values(), colours)
     ]
-    legend = figure.legend(lines, list(sizes), loc="outside right", frameon=False, fontsize=8)
+    legend = figure.legend(lines, list(sizes), loc="outside right upper", frameon=False, fontsize=8)
     for text in legend.get_texts():
         text.set(**LITERAL)
     tidy(axes, grid="y")

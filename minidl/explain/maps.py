@@ -30,15 +30,24 @@ def slopes(trace: Trace, target: Target) -> Array:
 
 
 def grad_cam(
-    model: Module, x: Any, target: Target = None, *, layer: str | int | None = None
+    model: Module,
+    x: Any,
+    target: Target = None,
+    *,
+    layer: str | int | None = None,
+    by_position: bool = False,
 ) -> Picture:
-    """Grad-CAM (Selvaraju and others, 2017) at a layer's own resolution; by default the last's."""
+    """Grad-CAM (Selvaraju and others, 2017) at a layer's own resolution; by default the last's.
+
+    It averages each channel's gradient over the positions, which can cancel it out before Flatten
+    and Dense. `by_position` leaves that out, and changes nothing before global average pooling.
+    """
     x = one_picture(model, x)
     trace = Trace(model, x)
     step = last_map(trace) if layer is None else trace.layer(layer)
     if step is None or not step.is_map:
         raise ValueError("Grad-CAM needs a layer whose output has rows and columns")
-    values = class_activation(trace, step, target)
+    values = class_activation(trace, step, target, by_position)
     return Picture(_title("Grad-CAM", trace, target), values, visible(model, x))
 
 
@@ -47,12 +56,13 @@ def last_map(trace: Trace) -> Step | None:
     return maps[-1] if maps else None
 
 
-def class_activation(trace: Trace, step: Step, target: Target) -> Array:
-    """Weigh each channel by its mean gradient, add them up, and keep what is positive."""
+def class_activation(trace: Trace, step: Step, target: Target, by_position: bool) -> Array:
+    """Weigh the channels by their gradients, add them up, and keep what is positive."""
     grad = trace.gradients(target, until=step).get(step)
     if grad is None:
         raise ValueError(f"no gradient leads from the model's output back to layer {step.name}")
-    return np.maximum(step.value[0] @ grad[0].mean((0, 1)), 0)  # type: ignore[no-any-return]
+    weights = grad[0] if by_position else grad[0].mean((0, 1))
+    return np.maximum((step.value[0] * weights).sum(2), 0)  # type: ignore[no-any-return]
 
 
 def occlusion(

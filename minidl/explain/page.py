@@ -57,7 +57,11 @@ def _content(model: Module, source: Any, channels: int) -> dict[str, Any]:
         raise ValueError("the model's output for this picture is NaN, so there is nothing to show")
     last, classes = maps.last_map(trace), []
     for number in np.argsort(-chances, kind="stable")[:MOST_CLASSES].tolist():
-        heat = maps.class_activation(trace, last, number) if last else maps.slopes(trace, number)
+        heat = (
+            maps.class_activation(trace, last, number, by_position=True)
+            if last
+            else maps.slopes(trace, number)
+        )
         name = names[number] if isinstance(names[number], str) else f"class {names[number]}"
         chance = float(chances[number])
         classes.append({"name": name, "probability": chance, "heat": stages.shades(heat)})
@@ -68,7 +72,7 @@ def _content(model: Module, source: Any, channels: int) -> dict[str, Any]:
         "size": x.shape[1:3],
         "classes": classes,
         "classCount": len(names),
-        "heatMethod": f"Grad-CAM at layer {last.name}" if last else "Saliency",
+        "heatMethod": f"Grad-CAM by position, at layer {last.name}" if last else "Saliency",
         "stages": stages.describe(trace, channels),
     }
 

@@ -16,7 +16,7 @@ from minidl.ops.convolution import Conv2d
 from minidl.ops.pooling import MaxPool2d
 from minidl_kernels import Array, Pair, Window
 
-BUDGET = 2_400_000  # exact numbers on a page, of 4 bytes each
+BUDGET = 2_600_000  # exact numbers on a page, of 4 bytes each
 MOST_UNITS = 24  # shown of a layer without rows and columns
 MOST_PIXELS = 320  # along a side of a feature map's picture
 LABELS = {"conv2d": "conv", "max_pool2d": "max pool", "avg_pool2d": "avg pool", "relu": "ReLU"}
@@ -53,7 +53,7 @@ class Stage:
             return outputs
         x = self.steps[0].sources[0].value
         is_conv = isinstance(self.op, Conv2d)
-        return outputs + x.size if is_conv else 3 * outputs + x[..., self.channels].size
+        return outputs + x.size if is_conv else 2 * outputs + x[..., self.channels].size
 
 
 def describe(trace: Trace, channels: int) -> list[dict[str, Any]]:
@@ -101,13 +101,16 @@ def _most_active(stage: Stage, count: int) -> Array:
         return np.sort(np.argsort(-np.abs(value), kind="stable")[:MOST_UNITS])
     if _is_pool(stage) and stage.sources[0].steps[-1] is stage.steps[0].sources[0]:
         return stage.sources[0].channels  # so that a channel can be followed through it
+    if stage.op is None:  # red, green and blue stay in order
+        return np.arange(min(value.shape[2], count))
     # A map that is bright all over says little, so rank by how much each varies.
-    activity = value.std((0, 1)) if value[..., 0].size > 1 else np.abs(value[0, 0])
-    return (
-        np.argsort(-activity, kind="stable")[:count]
-        if stage.op
-        else np.arange(len(activity))[:count]
-    )
+    activity = _inner(value).std((0, 1)) if value[..., 0].size > 1 else np.abs(value[0, 0])
+    return np.argsort(-activity, kind="stable")[:count]
+
+
+def _inner(maps: Array) -> Array:
+    """Without the border, where padding makes an edge that can outshine the whole picture."""
+    return maps[2:-2, 2:-2] if min(maps.shape[:2]) >= 24 else maps
 
 
 def _is_pool(stage: Stage) -> bool:
@@ -125,7 +128,9 @@ def _fair_limit(costs: list[int], budget: int) -> float:
 
 def _region(stage: Stage, limit: float) -> tuple[slice, slice]:
     """The most active rectangle of positions that `limit` pays for."""
-    activity = np.abs(stage.value[..., stage.channels]).sum(2)
+    maps = stage.value[..., stage.channels]
+    changes = (np.diff(maps, axis=axis, prepend=maps.take([0], axis)) for axis in (0, 1))
+    activity = np.hypot(*changes).sum(2)
     scale = math.sqrt(min(limit / stage.cost(), 1))
     height, width = (max(int(length * scale), 1) for length in activity.shape)
     bands = sliding_window_view(activity, height, axis=0).sum(2)
@@ -135,7 +140,7 @@ def _region(stage: Stage, limit: float) -> tuple[slice, slice]:
 
 
 def _peak(values: Array) -> Pair:
-    return divmod(int(values.argmax()), values.shape[1])
+    return divmod(int(values.argmax()), int(values.shape[1]))
 
 
 def _outline(stage: Stage) -> dict[str, Any]:
@@ -167,12 +172,13 @@ def _pictures(stage: Stage, edges: Array) -> dict[str, Any]:
 def shades(values: Array) -> Array:
     """Scaled to fill -127..127, which is all that a picture needs."""
     values = np.nan_to_num(values, posinf=0, neginf=0)
-    return np.round(values / (np.abs(values).max() or 1) * 127).astype(np.int8)  # type: ignore[no-any-return]
+    high = np.abs(_inner(values)).max() or np.abs(values).max() or 1
+    return np.array(np.round(np.clip(values / high, -1, 1) * 127), np.int8)
 
 
 def _numbers(stage: Stage, region: tuple[slice, slice], grads: dict[Step, Array]) -> dict[str, Any]:
     def kept(array: Array) -> Array:
-        return array[0][region][..., stage.channels]
+        return array[0, *region][..., stage.channels]
 
     head, op, (rows, columns) = stage.steps[0], stage.op, region
     values = np.stack([kept(step.value) for step in stage.steps])

@@ -182,7 +182,7 @@ def logits(output: Tensor) -> Tensor:
 
 
 def score_weights(output: Tensor, classes: Array) -> Array:
-    """What to multiply the logits by to get each class's score. One logit speaks against class 0."""
+    """A class's score is the logits times these. A single logit speaks against class 0."""
     rows = classes[:, None] == np.arange(width(output)) if width(output) > 1 else 2 * classes - 1
     return np.reshape(rows, output.shape).astype(output.dtype)
 

@@ -16,7 +16,7 @@ function showHeat(index) {
 }
 
 function blend() {
-  byId("heat").lastChild.style.opacity = (0.85 * byId("blend").value) / 100;
+  byId("heat").lastChild.style.opacity = byId("blend").value / 100;
 }
 
 function classButton({ name, probability }, index) {
@@ -110,7 +110,7 @@ function showMap({ stage, slot, row, column }) {
   if (columns > 32) Object.assign(marker.style, { top: percent((row + 0.5) / rows), left: percent((column + 0.5) / columns) });
   const kept = height * width < rows * columns ? [outline("div.box.kept", stage.region, stage.shape)] : [];
   fillFrame(byId("map"), stage.shape, featureMap(stage, slot), ...kept, marker);
-  const limit = `This layer is large, so the page holds numbers for its most active ${height}×${width} positions: click inside the dashes.`;
+  const limit = `It is large, so only its most active ${height}×${width} positions can be clicked.`;
   byId("map-note").replaceChildren(make("b", `Row ${row}, column ${column}`), " of the feature map. ",
     kept.length ? limit : "Click any value, or use the arrow keys.");
 }
@@ -121,7 +121,7 @@ function showField({ stage, row, column }) {
   fillFrame(byId("field"), page.size, picture(), outline(whole ? "div.box.whole" : "div.box.spot", box, page.size));
   byId("field-note").replaceChildren(make("b", "Its receptive field: "), box[2] * box[3] === 0
     ? "none, since it sees only padding."
-    : `the ${box[2]}×${box[3]} pixels that can change it, from row ${top}, column ${left}.`);
+    : `the ${box[2]}×${box[3]} pixels that can change it, from row\u00a0${top}, column\u00a0${left}.`);
 }
 
 byId("map").onclick = (event) => {
@@ -145,7 +145,9 @@ byId("classes-note").textContent = "Pick a class for its heat map."
   + (page.classCount > page.classes.length ? ` These are the ${page.classes.length} likeliest of ${counted(page.classCount)}.` : "");
 byId("flow").append(...page.stages.map(column));
 const partial = page.stages.some((stage) => stage.channels.length < stage.shape.at(-1));
-byId("layers-note").textContent = `${partial ? "Its most active channels. " : ""}Warm is positive, blue negative. Click a map.`;
+const overflows = byId("flow").offsetWidth > byId("scroller").offsetWidth;
+byId("layers-note").textContent = `${partial ? "Its most active channels. " : ""}Click a map${overflows ? ", or scroll for more layers →" : "."}`;
+byId("key").prepend(paint(1, 101, (i) => colour(i / 50 - 1)));
 showHeat(0);
 const opening = page.stages.find((stage) => stage.weights) ?? page.stages.find((stage) => stage.maps);
 inspect({ stage: opening, slot: 0, row: opening.peaks[0][0], column: opening.peaks[0][1] });

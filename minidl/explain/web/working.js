@@ -72,7 +72,7 @@ function convolution(stage, at) {
     ariaLabel: label, disabled: !ranked[to], onclick: () => inspect({ ...at, rank: to }),
   });
   const pager = make("span.pager", turn("‹", "Previous input channel", rank - 1), turn("›", "Next input channel", rank + 1));
-  const which = [`input channel ${first + shown.channel}: number ${rank + 1} of ${depth} by the size of its share`, pager];
+  const which = [`input channel ${first + shown.channel}: number ${rank + 1} of ${depth} by its share of the sum`, pager];
 
   // An im2col row runs through the channels of one pixel, then those of the next.
   const strip = (key) => paintValues(1, length, range(length).map((i) => planes[i % depth][key][Math.floor(i / depth)]));
@@ -83,7 +83,8 @@ function convolution(stage, at) {
     part("Patch times kernel", depth > 1 ? which : [], equation(
       ["", grid("patch", "input patch", shown.inputs, size)],
       ["×", grid("kernel", "kernel", shown.weights, size)],
-      ["=", grid("products", `products, sum ${precise(shown.sum)}`, shown.products, size)],
+      ["=", grid("products", "products", shown.products, size)],
+      ...(depth > 1 ? [["→", step("share", "share", shown.sum)]] : []),
     )),
     part("A row of the im2col matrix times a column of weights",
       [`${height}×${width}×${depth} = ${counted(length)} numbers each`, depth > 1 ? "; those above are marked" : ""],
@@ -106,16 +107,16 @@ function pooling(stage, at) {
   const winner = stage.winners?.get(...index), arriving = stage.grad.get(...index), max = winner !== undefined;
   const shares = inputs.map((value, tap) => (value === null ? null : !max ? arriving / inputs.length : tap === winner ? arriving : 0));
   const look = { winner, roomy: true };
-  return [
+  return [make("div.passes",
     part("Forward", [max ? "the largest value in the window wins" : "the mean of the window"], equation(
       ["", grid("window", "window", inputs, size, look)],
       ...outcome(stage, at, "→", max ? "winner" : "mean"),
     )),
     part("Backward", [max ? "the winner gets all of the gradient" : "each value gets an equal share of the gradient"], equation(
-      ["", grid("routed", "gradient from this window", shares, size, look)],
+      ["", grid("routed", "gradient passed back", shares, size, look)],
       ["←", step("arriving", `gradient of the score for ${page.classes[0].name}`, arriving)],
     )),
-  ];
+  )];
 }
 
 function working(stage, at) {
