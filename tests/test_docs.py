@@ -86,7 +86,9 @@ def run_command(arguments, only_parse):
         assert exit_status(shortened(arguments)) == 0, f"failed: minidl {shlex.join(arguments)}"
 
 
-def run_page(text, name, capsys):
+def run_page(text, capsys):
+    source = Path("page.md").resolve()  # tracebacks quote it, and Numba caches kernels beside it
+    source.write_text(text, "utf-8")
     namespace, found = {"__name__": "__main__"}, list(blocks(text))
     assert 2 * len(found) == len(re.findall(r"(?m)^ *```", text)), "a block was not understood"
     for block in found:
@@ -96,7 +98,7 @@ def run_page(text, name, capsys):
         exempt = block.mark.startswith("not run")
         assert block.mark in EXEMPT or not exempt, f"the marks that exempt a block are {EXEMPT}"
         if block.language in PYTHON:
-            code = compile("\n" * block.line + block.code, name, "exec")
+            code = compile("\n" * block.line + block.code, str(source), "exec")
             if not exempt:
                 capsys.readouterr()
                 exec(code, namespace)
@@ -156,7 +158,7 @@ def test_snippets_and_commands_run(page, readers_folder, capsys, request):
         request.getfixturevalue("torch")
     if re.search(r"minidl train (?!.*cuda).*-o model\.safetensors", text):
         Path("model.safetensors").unlink()
-    run_page(text, str(ROOT / page), capsys)
+    run_page(text, capsys)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +174,7 @@ def test_snippets_and_commands_run(page, readers_folder, capsys, request):
 )
 def test_a_wrong_page_is_caught(text, error, readers_folder, capsys):
     with pytest.raises(error):
-        run_page(text, "page.md", capsys)
+        run_page(text, capsys)
 
 
 def test_the_labs_kernel_pads_and_sits_out_strides(readers_folder, capsys):
