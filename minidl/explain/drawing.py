@@ -140,7 +140,7 @@ def _lay_out(boxes: list[Box], sizes: Array) -> tuple[Array, list[Array]]:
         row = np.flatnonzero(levels == level).tolist()
         ends = {box: [points for source, points in rising if source == box] for box in row}
         rising = [arrow for arrow in rising if arrow[0] not in ends]
-        places = [(np.mean([p[-1][0] for p in ends[box]] or 0), box, []) for box in row]
+        places: list[Any] = [(np.mean([p[-1][0] for p in ends[b]] or 0), b, []) for b in row]
         places += [(points[-1][0], -1, points) for _, points in rising]
         height, widths = sizes[row, 1].max(), [*sizes[row, 0], *[0] * len(rising)]
         left = -(sum(widths) + len(widths) * GAP / 2) / 2

@@ -163,7 +163,8 @@ def _pictures(stage: Stage, edges: Array) -> dict[str, Any]:
     maps = stage.value[::every, ::every, stage.channels].transpose(2, 0, 1)
     boxes = edges[:, 0, ..., 0]
     return {
-        "maps": np.stack([shades(values) for values in maps]),
+        # Single values on a scale each would all look alike.
+        "maps": np.stack([shades(values) for values in maps]) if maps[0].size > 1 else shades(maps),
         "rows": as_pixels(boxes[0::2].min(2)).T.tolist(),
         "columns": as_pixels(boxes[1::2].min(1)).T.tolist(),
     }

@@ -42,7 +42,7 @@ def visit(browser):
             page.on(event, lambda happening: trouble.append(str(happening)))
         page.on("request", lambda r: r.url == path.as_uri() or trouble.append(r.url))
         page.goto(path.as_uri())
-        assert page.locator("#inspector").wait_for() is None
+        page.locator("#inspector").wait_for()
         return page
 
     yield open_page
@@ -212,3 +212,10 @@ def test_bad_input_costs_one_line_and_no_file(tmp_path, capsys, monkeypatch):
         (line,) = capsys.readouterr().err.splitlines()
         assert cause in line
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_demo_ends_with_a_page_whose_heat_map_shows_something(visit, tmp_path):
+    assert main(["demo", "--epochs", "1", "-o", str(tmp_path)]) == 0
+    page = visit(tmp_path / "fashion.html")
+    assert page.locator(".name").count() == 10
+    assert page.inner_text("#heat-note").startswith("Bright parts matter most to")

@@ -16,7 +16,9 @@ function showHeat(index) {
 }
 
 function blend() {
-  byId("heat").lastChild.style.opacity = byId("blend").value / 100;
+  const [image, heat] = byId("heat").children, strength = byId("blend").value / 100;
+  image.style.filter = `brightness(${1 - 0.45 * strength}) contrast(${1 + strength})`;
+  heat.style.opacity = strength;
 }
 
 function classButton({ name, probability }, index) {
