@@ -34,7 +34,7 @@ def compile_cached(compiler: Callable[..., Any], function: Any, variant: Any) ->
     twin.__qualname__ = f"{function.__name__}_minidl_{_SOURCES}_{_digest(variant, machine)}"
     folder = _folder(function)
     if folder is None:
-        _say("no folder is writable for compiled kernels; set NUMBA_CACHE_DIR to keep them")
+        _say("kernels cannot be cached, which takes a source file and a writable NUMBA_CACHE_DIR")
     elif not any(folder.glob(f"*{twin.__qualname__}*")):
         _say("compiling kernels for this CPU; each is compiled only once")
         _prune(folder)

@@ -148,9 +148,12 @@ def _run_rows(
             panel, relu = (at(s.packed, p * (depth + 1)), columns - p), block.relu and p < straight
             for tap in range(plan.taps):
                 left = at(block.a, s.a_taps[tap] + p * lanewise), s.a_rows, rows, s.a_depth
-                result, onto = (at(s.sums, s.sum_taps[tap] + p), step), (s.sums, np.int64(-1))
+                result, onto = (
+                    (at(s.sums, s.sum_taps[tap] + p), np.int64(step)),
+                    (s.sums, np.int64(-1)),
+                )
                 if p < straight:
-                    result = at(block.out, s.out_rows[0] + p), out_rows.inner_step
+                    result = at(block.out, s.out_rows[0] + p), np.int64(out_rows.inner_step)
                     onto = (at(s.bias, p), np.int64(0)) if block.is_first else result
                 if lanewise:
                     _multiply_lanewise(left, depth, panel, result)
