@@ -15,6 +15,7 @@ from benchmarks.networks import Conv, Dense, Dropout, Network, Pool, basic_block
 from benchmarks.race import LEAST_TURNS, Arena, disagreement, hopeless
 from benchmarks.tasks import Settings, Task
 from benchmarks.worker import sample
+from tests.conftest import require
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
 
@@ -37,8 +38,10 @@ def evidence(task):
 
 @pytest.mark.parametrize("peer", ["torch-tuned", "torch-frozen", "keras-tuned"])
 def test_every_framework_builds_the_same_network(peer):
-    if not find_spec(peer.partition("-")[0]):
-        pytest.skip(f"{peer} is not installed")
+    if peer.startswith("torch"):
+        require(find_spec("torch"), "PyTorch")
+    elif not find_spec("keras"):
+        pytest.skip("Keras is not installed")
     with closing(Arena(["minidl", peer], Settings(1), {}, budget=0)) as arena:
         for kind in ["infer"] if peer == "torch-frozen" else ["train", "infer"]:
             row = arena.race(kind, task_for(NETWORK, kind))

@@ -1,7 +1,6 @@
 import hashlib
 import http.server
 import io
-import os
 import socket
 import tarfile
 import threading
@@ -149,7 +148,6 @@ def test_local_copies_are_used_as_they_are(serve, tmp_path, monkeypatch):
         data.fetch("toy", mine / "typo")
 
 
-@pytest.mark.skipif("MINIDL_DATA" not in os.environ, reason="needs MINIDL_DATA")
-def test_the_cards_match_their_fingerprint():
-    folder = Path(os.environ["MINIDL_DATA"], "playing-cards")
+def test_the_cards_match_their_fingerprint(data_dir):
+    folder = data_dir / "playing-cards"
     assert catalog.fingerprint(folder) == catalog.CATALOG["cards"][0].contents

@@ -6,6 +6,7 @@ import pytest
 
 from minidl import data
 from minidl.data import catalog
+from tests.conftest import require
 
 IMAGES = struct.pack(">4I", 0x803, 2, 2, 3) + bytes(range(244, 256))
 
@@ -40,8 +41,8 @@ def test_faults_are_named(tmp_path, content, message):
         data.read_idx(tmp_path / "bad.idx")
 
 
-@pytest.mark.skipif(not (catalog.SYSTEM_DATA / "fashion-mnist").exists(), reason="not installed")
 def test_fashion_mnist_has_a_thousand_test_images_a_class():
+    require((catalog.SYSTEM_DATA / "fashion-mnist").exists(), "Debian's dataset-fashion-mnist")
     folder = data.fetch("fashion")
     test = data.read_idx(folder / "t10k-images-idx3-ubyte.gz", folder / "t10k-labels-idx1-ubyte.gz")
     assert test.shape == (28, 28, 1) and np.bincount(test.labels).tolist() == [1000] * 10

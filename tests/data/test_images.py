@@ -3,6 +3,7 @@ import pickle
 import struct
 import sys
 import zlib
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 
 from minidl import data
 from minidl.data import transforms as T
+from tests.conftest import require
 
 NOISE = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
 
@@ -67,7 +69,9 @@ def test_formats_and_modes(tmp_path, name, mode):
 
 
 def test_heic_loads_with_its_extra_and_names_it_otherwise(tmp_path, monkeypatch):
-    heif = pytest.importorskip("pillow_heif")
+    require(find_spec("pillow_heif"), "the heic extra")
+    import pillow_heif as heif
+
     heif.from_pillow(Image.new("RGB", (64, 32), (204, 102, 51))).save(tmp_path / "IMG_1.HEIC")
     image = data.load_image(tmp_path / "IMG_1.HEIC")
     np.testing.assert_allclose(image, np.full((32, 64, 3), [0.8, 0.4, 0.2]), atol=0.03)

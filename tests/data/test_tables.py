@@ -1,11 +1,11 @@
-import os
-from pathlib import Path
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
 from minidl import data
 from minidl.data import tables
+from tests.conftest import require
 
 HEADER = "label,pixel1,pixel2,pixel3,pixel4"
 ROWS = ["3,0,10,255,7", "1,5,0,0.5,128", "1,9,8,7,6"]
@@ -145,10 +145,12 @@ def test_an_endless_row_is_refused(read):
         read("1," * tables.MAX_LINE)
 
 
-@pytest.mark.skipif("MINIDL_DATA" not in os.environ, reason="needs MINIDL_DATA")
-def test_the_faces_table_is_the_resized_faces():
-    folder = Path(os.environ["MINIDL_DATA"], "olivetti")
-    faces = pytest.importorskip("scipy.io").loadmat(folder / "olivettifaces.mat")["faces"]
+def test_the_faces_table_is_the_resized_faces(data_dir):
+    require(find_spec("scipy"), "SciPy")
+    from scipy.io import loadmat
+
+    folder = data_dir / "olivetti"
+    faces = loadmat(folder / "olivettifaces.mat")["faces"]
     table = data.read_csv(folder / "test_28.csv", shape=(28, 28, 1), order="F")
     face = faces[:, 253].reshape(64, 64).T[..., None] / 242
     assert len(table) == 40 and table[0][1] == 25

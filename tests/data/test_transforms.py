@@ -20,8 +20,7 @@ NOISE = np.random.default_rng(0).integers(0, 256, (37, 50, 3), np.uint8)
         ("bilinear_no_antialias", {"mode": "bilinear"}),
     ],
 )
-def test_resize_agrees_with_pytorch(size, resample, options):
-    torch = pytest.importorskip("torch")
+def test_resize_agrees_with_pytorch(torch, size, resample, options):
     image = NOISE[:, :49]  # odd sides, so that no centre falls exactly between two pixels
     planes = torch.tensor(image / 255).permute(2, 0, 1)[None]
     expected = torch.nn.functional.interpolate(planes, size, **options)[0].permute(1, 2, 0)

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -100,7 +101,7 @@ def test_fashion_from_a_table_with_constant_columns(run, data_dir):
 
 
 def test_faces(run, data_dir):
-    pytest.importorskip("scipy")
+    require(find_spec("scipy"), "SciPy")
     made = run("faces", "curves test_faces", "--epochs", 2)
     assert sizes(made["model"]) == (446_110, [24, 12, 8, 4])
     published = data.read_csv(data_dir / "olivetti" / "test_28.csv", shape=(28, 28, 1), order="F")
@@ -110,6 +111,6 @@ def test_faces(run, data_dir):
 
 
 def test_faces_at_full_size(run):
-    pytest.importorskip("scipy")
+    require(find_spec("scipy"), "SciPy")
     made = run("faces", "curves test_faces", "--epochs", 1, "--size", 64)
     assert sizes(made["model"])[1] == [60, 30, 26, 13]
