@@ -13,7 +13,7 @@ from minidl.data.dataset import Dataset
 from minidl.data.images import FilePath, decode, image_files
 from minidl.data.pixels import Array, Size
 from minidl.data.preprocessing import Preprocessing
-from minidl.data.transforms import Resize, Step, as_steps
+from minidl.data.transforms import Normalize, Resize, Step, as_steps
 
 MEMORY = 2**30
 
@@ -65,6 +65,10 @@ class ImageDataset(Dataset):
             raise ValueError(f"{len(paths)} paths do not go with {len(self)} labels")
         self.paths = [Path(path) for path in paths]
         self.preprocessing, self.augment = preprocessing, as_steps(augment)
+        if any(isinstance(step, Normalize) for step in self.augment):
+            raise ValueError(
+                "Normalize goes in transform alone, which training and prediction both apply"
+            )
         self.augmented = bool(self.augment)
         self.resize = Resize(preprocessing.size, preprocessing.resample)
         self.cache = Cache(memory)  # shared with every subset

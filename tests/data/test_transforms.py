@@ -121,3 +121,10 @@ def test_bad_descriptions_are_refused(change):
 def test_a_random_step_cannot_travel_with_the_model():
     with pytest.raises(TypeError, match="go in augment"):
         data.Preprocessing(8, transform=T.RandomFlip())
+
+
+def test_training_alone_cannot_be_normalised(tmp_path):
+    (tmp_path / "a").mkdir()
+    Image.fromarray(NOISE).save(tmp_path / "a" / "1.png")
+    with pytest.raises(ValueError, match="Normalize goes in transform"):
+        data.image_folder(tmp_path, 8, augment=[T.RandomFlip(), T.Normalize(0.5, 0.5)])
