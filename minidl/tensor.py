@@ -288,10 +288,7 @@ def as_tensor(value: Any, like: Tensor | None = None) -> Tensor:
 def apply(op: Op, *inputs: Any) -> Tensor:
     """Run `op` on tensors, arrays or numbers, and add it to the graph."""
     operands = prepare(op, inputs)
-    result = record(op, op.forward(*arrays_of(operands)), operands)
-    if op.rearranges or op.mixes:
-        result.probabilities = _follow(op, operands)
-    return result
+    return record(op, op.forward(*arrays_of(operands)), operands)
 
 
 def prepare(op: Op, inputs: Sequence[Any]) -> list[Any]:
@@ -325,6 +322,8 @@ def record(
         result.node = node(value.shape, value.dtype, op, sources)
         if not isinstance(value, Pending) and value.size <= 16:
             result.node.value = value
+    if op.rearranges or op.mixes:
+        result.probabilities = _follow(op, operands)
     if autograd.mode.witness:
         autograd.mode.witness(op, operands, result)
     return result

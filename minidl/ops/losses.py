@@ -80,7 +80,7 @@ def _total(op: Op, terms: Array, count: int) -> Array:
 
 def cross_entropy(scores: Any, labels: Any) -> Tensor:
     """`scores` are logits, or the output of `softmax`. Labels are class numbers or one-hot rows."""
-    scores, given = _batch(scores), _numbers(labels)
+    scores, given = _in_order(scores, labels)
     logits = behind(scores, "softmax")
     if not logits.shape or logits.shape[-1] < 2:
         raise ShapeError(
@@ -98,7 +98,7 @@ def cross_entropy(scores: Any, labels: Any) -> Tensor:
 
 def binary_cross_entropy(scores: Any, labels: Any) -> Tensor:
     """`scores` are logits, or the output of `sigmoid`. Labels are 0, 1 or in between."""
-    scores, given = _batch(scores), _numbers(labels)
+    scores, given = _in_order(scores, labels)
     logits = behind(scores, "sigmoid")
     _check_same_shape(logits.shape, given.shape)
     wrong = ~((given >= 0) & (given <= 1))
@@ -127,6 +127,16 @@ def _batch(scores: Any) -> Tensor:
     if 0 in batch.shape:
         raise ShapeError(f"there is no mean loss of an empty batch, shape {batch.shape}")
     return batch
+
+
+def _in_order(scores: Any, labels: Any) -> tuple[Tensor, Array]:
+    """Keras takes the labels first, and that order would give a plausible number here too."""
+    scores = _batch(scores)
+    predicted = isinstance(labels, Tensor) and labels.probabilities
+    plain = not (scores.probabilities or scores.requires_grad)
+    if predicted and plain and scores.numpy().any() and np.isin(scores.numpy(), (0, 1)).all():
+        raise ValueError("the arguments are swapped: give the scores, then the labels")
+    return scores, _numbers(labels)
 
 
 def _numbers(labels: Any) -> Array:

@@ -11,6 +11,8 @@ from minidl_kernels import Array, Shape, Window
 
 
 class MaxPool2d(Op):
+    mixes = True
+
     def __init__(self, window: Window) -> None:
         self.window = window
 
@@ -24,6 +26,8 @@ class MaxPool2d(Op):
 
 
 class AvgPool2d(Op):
+    mixes = True
+
     def __init__(self, window: Window) -> None:
         self.window = window
 

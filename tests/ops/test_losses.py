@@ -183,3 +183,19 @@ def test_retaining_saturated_probabilities_keeps_the_loss_stable(device):
     md.cross_entropy(p, [1]).backward()
     assert_close(x.grad, [[1, -1]])
     assert_close(p.grad, [[0, -np.inf]])
+
+
+@pytest.mark.parametrize("pool", [md.max_pool2d, md.avg_pool2d])
+def test_pooled_probabilities_are_not_taken_for_logits(device, pool):
+    logits = md.conv2d(leaf(normal(1, 2, 2, 1), device), np.ones((1, 1, 1, 1)))
+    with pytest.raises(ValueError, match="logits are lost"):
+        md.binary_cross_entropy(md.flatten(pool(md.sigmoid(logits), 2)), [1])
+
+
+def test_labels_first_is_refused_but_a_teacher_s_probabilities_are_not():
+    logits = leaf([[2.0, -1.0]])
+    with pytest.raises(ValueError, match="swapped"):
+        md.cross_entropy([[1, 0]], md.softmax(logits))
+    with pytest.raises(ValueError, match="swapped"):
+        md.binary_cross_entropy([[1, 0]], md.sigmoid(logits))
+    assert_close(md.cross_entropy([[0.0, 0.0]], md.softmax(logits)), np.log(2))
