@@ -177,6 +177,10 @@ class Tensor(Storage):
                 raise RuntimeError("change a leaf that requires gradients under md.no_grad()")
             self.replace(result.array.astype(self.dtype, copy=False))
             return self
+        if self.node and not autograd.mode.recording:  # it stays in its graph, as in PyTorch
+            self._value = result.array.astype(self.dtype, copy=False)
+            self.probabilities = result.probabilities
+            return self
         if self.node and self.node.owner() is self and result.node:
             del self.node.owner  # a retained gradient follows the tensor to its new values
             result.node.owner = weakref.ref(self)

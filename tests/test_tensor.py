@@ -174,3 +174,12 @@ def test_a_copy_has_its_own_gradient(clone):
 def test_shapes_that_do_not_fit_are_both_named(attempt):
     with pytest.raises(md.ShapeError, match=r"\(2, 3\).*\(2, 4\)"):
         attempt(md.Tensor(normal(2, 3)), md.Tensor(normal(2, 4)))
+
+
+def test_a_result_changed_under_no_grad_keeps_its_gradient():
+    x = leaf([1.0, 2.0])
+    h = x * 3
+    with md.no_grad():
+        h += 1
+    (h * h + x).sum().backward()
+    assert_close(x.grad, [2 * 4 * 3 + 1, 2 * 7 * 3 + 1])
