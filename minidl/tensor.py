@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from minidl import autograd, operators
 from minidl.autograd import Node, Op, Pending
 from minidl.devices import backend_for
-from minidl.errors import ShapeError
+from minidl.errors import ShapeError, foreign
 from minidl.storage import Device, Storage, choose_dtype
 from minidl_kernels import Array, Shape
 
@@ -55,6 +55,7 @@ class Tensor(Storage):
     role: Literal["parameter", "constant", "result"] = "result"
     probabilities: Probabilities | None = None
     preprocessing: Any = None  # on a dataset's batches: how their pictures were prepared
+    data = foreign("read a tensor with numpy() or detach(), and change it with assign(values)")
 
     def __init__(
         self,

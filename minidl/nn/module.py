@@ -9,7 +9,7 @@ import numpy as np
 
 from minidl import autograd
 from minidl.devices import backend_for, use_backend
-from minidl.errors import ShapeError
+from minidl.errors import ShapeError, foreign
 from minidl.ops.windows import NCHW, whole
 from minidl.tensor import Tensor
 from minidl_kernels import Shape
@@ -48,6 +48,7 @@ class Module:
     input_shape: Shape | None = None  # of one example
     classes: list[Any] | None = None  # what each output stands for
     preprocessing: Any = None  # how a picture becomes an input: see `data.Preprocessing`
+    trainable = requires_grad = foreign("to say what is trained, call freeze() or unfreeze()")
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")

@@ -165,3 +165,15 @@ def test_a_passing_mode_belongs_to_one_thread():
 def test_multiply_adds():
     assert small()[0].multiply_adds((6, 6, 4)) == 6 * 6 * 4 * 27
     assert nn.BatchNorm().build((4,)).multiply_adds((4,)) == 0
+
+
+def test_other_frameworks_attributes_are_not_silently_ignored():
+    layer = nn.Dense(2).build((3,))
+    for owner, name, instead in [
+        (layer, "trainable", "freeze"),
+        (layer, "requires_grad", "freeze"),
+        (layer.weight, "data", "assign"),
+        (optim.SGD(layer.parameters()), "learning_rate", "lr"),
+    ]:
+        with pytest.raises(AttributeError, match=instead):
+            setattr(owner, name, 0)
