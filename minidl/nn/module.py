@@ -1,5 +1,6 @@
 """Module: a piece of a network that holds its parameters."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -49,6 +50,11 @@ class Module:
     classes: list[Any] | None = None  # what each output stands for
     preprocessing: Any = None  # how a picture becomes an input: see `data.Preprocessing`
     trainable = requires_grad = foreign("to say what is trained, call freeze() or unfreeze()")
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__init__" in vars(cls):
+            cls.__init__ = _keeping_tensors(cls.__init__)  # type: ignore[method-assign]
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
@@ -200,6 +206,24 @@ class Module:
                         tensor.replace(moved.array, device)
                         tensor.grad = None
         return self
+
+
+def _keeping_tensors(init: Callable[..., None]) -> Any:
+    """Results that `forward` leaves on a module are not saved. Those of `__init__` must be."""
+
+    @functools.wraps(init)
+    def wrapped(self: Module, *arguments: Any, **options: Any) -> None:
+        init(self, *arguments, **options)
+        for name, tensor in Module.members(self):
+            if isinstance(tensor, Tensor) and tensor.role == "result":
+                if tensor.requires_grad:
+                    raise ValueError(
+                        f"{name} is computed from a parameter, so it would never be trained: "
+                        "compute it in forward, or scale the array before making the tensor"
+                    )
+                tensor.role = "constant"
+
+    return wrapped
 
 
 def _unpack(name: str, value: Any) -> Iterator[tuple[str, Any]]:

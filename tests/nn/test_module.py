@@ -177,3 +177,22 @@ def test_other_frameworks_attributes_are_not_silently_ignored():
     ]:
         with pytest.raises(AttributeError, match=instead):
             setattr(owner, name, 0)
+
+
+class Projection(nn.Module):
+    def __init__(self, trained=False):
+        self.matrix = md.Tensor(np.random.default_rng().random((3, 2)), requires_grad=trained) / 3
+
+    def forward(self, x):
+        return x @ self.matrix
+
+
+def test_a_constant_computed_in_init_is_saved(tmp_path):
+    model, x = Projection(), normal(2, 3)
+    md.save(model, tmp_path / "model")
+    assert_close(md.load(tmp_path / "model", into=Projection())(x), model(x))
+
+
+def test_a_parameter_scaled_in_init_is_refused():
+    with pytest.raises(ValueError, match="matrix is computed from a parameter"):
+        Projection(trained=True)
