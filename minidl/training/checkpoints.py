@@ -9,6 +9,7 @@ import numpy as np
 
 from minidl import randomness
 from minidl.data.images import FilePath
+from minidl.nn import Module
 from minidl.saving import pack, read_file, unpack, write_file
 from minidl.tensor import Tensor
 from minidl.training.callbacks import Run
@@ -35,6 +36,7 @@ class Checkpoint:
     def __init__(self, path: FilePath, run: Run, settings: dict[str, Any]) -> None:
         self.path, self.run, self.first_lr = path, run, run.optimizer.lr
         self.settings = {**settings, "optimizer": type(run.optimizer).__name__}
+        self.first_trainable = [weight.requires_grad for weight in run.model.parameters()]
 
     def open(self, resume: bool) -> None:
         exists = Path(self.path).expanduser().exists()
@@ -65,6 +67,7 @@ class Checkpoint:
             "random": randomness.get_state(),
             "history": asdict(run.history),
             "first_lr": self.first_lr,
+            "first_trainable": self.first_trainable,
             "lr": optimizer.lr,
             "optimizer_steps": optimizer.steps,
         }
@@ -81,6 +84,8 @@ class Checkpoint:
         state = self._optimizer_state(arrays, steps)
         # A rate other than the one that the run began with is meant; otherwise carry on.
         lr = float(saved["lr"]) if self.first_lr == saved["first_lr"] else self.first_lr
+        if self.first_trainable != saved.get("first_trainable", self.first_trainable):
+            _freeze_as(run.model, info)  # and so is other freezing
         unpack(arrays, info, into=run.model)
         run.history, run.step, run.order = history, step, order
         optimizer.state, optimizer.steps, optimizer.lr = state, steps, lr
@@ -119,6 +124,14 @@ class Checkpoint:
             f"/{kind}/{kinds[:index].count(kind)}/": callback
             for index, (kind, callback) in enumerate(zip(kinds, self.run.callbacks))
         }
+
+
+def _freeze_as(model: Module, info: dict[str, Any]) -> None:
+    """Make a file's description say of each part that it is frozen only if it is in `model`."""
+    info["trainable"] = [name for name, w in model.named_parameters().items() if w.requires_grad]
+    frozen = {name for name, module in model.named_modules() if module.frozen}
+    for name, entry in info["modules"].items():
+        entry["frozen"] = name in frozen
 
 
 def _under(prefix: str, arrays: dict[str, Array]) -> dict[str, Array]:

@@ -195,3 +195,17 @@ def test_killing_the_process_while_it_writes_loses_nothing(tmp_path):
         epochs = len(saving.read_file(path)[1]["checkpoint"]["history"]["loss"])
         assert epochs >= saved
     assert_same(heavy_run(path, epochs + 1), heavy_run(None, epochs + 1))
+
+
+@pytest.mark.parametrize("by_callback", [False, True])
+def test_unfreezing_outlasts_a_resume(tmp_path, by_callback):
+    options = {"checkpoint": tmp_path / "run", "resume": True}
+    callbacks = [lambda run: run.model.unfreeze()] * by_callback
+    model = convnet()
+    model[:3].freeze()
+    md.fit(model, blobs(), callbacks=callbacks, **options)
+    before = weights(model)
+    model[:3].freeze(by_callback)
+    md.fit(model, blobs(), epochs=2, **options)
+    for name in "0.weight", "2.running_mean":
+        assert (weights(model)[name] != before[name]).any()
