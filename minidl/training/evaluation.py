@@ -12,6 +12,8 @@ from minidl.training.tables import format_table
 from minidl.training.task import (
     Loss,
     Task,
+    check_numbering,
+    check_scale,
     find_task,
     known_classes,
     match_classes,
@@ -50,7 +52,10 @@ def evaluate(
     """The mean loss, accuracy and confusion table, in evaluation mode and with no augmentation."""
     dataset = as_dataset(data)
     output = trial_output(model, dataset)
-    dataset = match_classes(dataset, known_classes(model, output), output)
+    classes = known_classes(model, output)
+    check_scale(model, model.preprocessing, dataset)
+    check_numbering(classes, dataset)
+    dataset = match_classes(dataset, classes, output)
     return measure(model, dataset, find_task(output, dataset, loss), batch_size)
 
 

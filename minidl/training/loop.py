@@ -25,9 +25,12 @@ from minidl.training.schedules import Schedule
 from minidl.training.task import (
     Loss,
     Task,
+    check_numbering,
+    check_scale,
     find_task,
     known_classes,
     match_classes,
+    too_bright,
     trial_output,
 )
 
@@ -74,7 +77,8 @@ def fit(
     elif resume:
         raise ValueError("resume=True needs the checkpoint file to resume from")
     model.classes, model.input_shape = dataset.classes, dataset.shape
-    if dataset.preprocessing or getattr(model.preprocessing, "shape", None) != dataset.shape:
+    old = model.preprocessing  # arrays keep it, if it could have made them
+    if dataset.preprocessing or not old or old.shape != dataset.shape or too_bright(old, dataset):
         set_preprocessing(model, dataset.preprocessing)
     try:
         with model.in_mode(True), autograd.recording(True):
@@ -237,6 +241,8 @@ def _prepare(
     if validation is None:
         return dataset, None, task
     held_out = as_dataset(validation)
+    check_scale(model, dataset.preprocessing, held_out)
+    check_numbering(dataset.classes, held_out)
     held_out = match_classes(held_out, dataset.classes, trial_output(model, held_out))
     if task.classes and held_out.classes is None:  # only for its check of the labels
         held_out.with_classes([str(number) for number in range(task.classes)])

@@ -13,7 +13,7 @@ from minidl.nn import Module
 from minidl.ops.activations import sigmoid, softmax
 from minidl.tensor import Tensor
 from minidl.training.progress import progress_bar
-from minidl.training.task import known_classes, last_function, run_model, width
+from minidl.training.task import check_scale, known_classes, last_function, run_model, width
 from minidl_kernels import Array
 
 
@@ -47,6 +47,7 @@ def predict(
     dataset = as_inputs(model, inputs)
     if not len(dataset):
         raise ValueError("there are no inputs to predict from")
+    check_scale(model, model.preprocessing, dataset)
     outputs, probabilities = [], []
     with model.evaluating(), progress_bar("predicting", len(dataset), verbose) as bar:
         for x, _ in batches(dataset, batch_size, device=model.device):

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from minidl.data import Dataset
+from minidl import models
+from minidl.data import ArrayDataset, Dataset, Preprocessing, transforms
 from minidl.nn import Module, observe
 from minidl.ops.losses import binary_cross_entropy, cross_entropy, mse
 from minidl.tensor import Tensor
@@ -51,6 +53,8 @@ def last_function(output: Tensor) -> str | None:
 
 
 def find_task(output: Tensor, dataset: Dataset, loss: Loss | None) -> Task:
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss must be a function, such as md.mse, not {loss!r}")
     labels, sigmoid = dataset.labels, last_function(output) == "sigmoid"
     binary = bool(((labels == 0) | (labels == 1)).all())
     if width(output) == 1:
@@ -91,7 +95,21 @@ def true_classes(labels: Array, output: Tensor) -> Array:
 
 def known_classes(model: Module, output: Tensor) -> list[Any] | None:
     """The model's classes, unless they belong to a head that has since been replaced."""
+    if isinstance(model.classes, int):
+        raise TypeError("a model's `classes` holds their names: keep a count under another name")
     return model.classes if len(model.classes or ()) == class_count(output) else None
+
+
+def check_numbering(classes: Sequence[Any] | None, dataset: Dataset) -> None:
+    """As text, "10" sorts before "2", so a model without classes could mean either numbering."""
+    names = dataset.classes or []
+    numbers = [str(number) for number in range(len(names))]
+    if classes is None and names != numbers and set(names) == set(numbers):
+        raise ValueError(
+            "the classes are numbers sorted as text, and the model does not say how it numbers "
+            f"them: set model.classes to list(range({len(names)})) if it learnt from integer "
+            "labels, or else to its training dataset's classes"
+        )
 
 
 def match_classes(dataset: Dataset, classes: Sequence[Any] | None, output: Tensor) -> Dataset:
@@ -105,3 +123,31 @@ def match_classes(dataset: Dataset, classes: Sequence[Any] | None, output: Tenso
     raise ValueError(
         f"the model has {width(output)} output(s), but the data has {len(names)} classes"
     )
+
+
+def check_scale(model: Module, expected: Preprocessing | None, dataset: Dataset) -> None:
+    """Pictures on another scale than in training give confident nonsense."""
+    if expected is None or any(isinstance(m, models.Normalize) for m in model.modules()):
+        return  # that layer reads the scale from each batch
+    if (given := dataset.preprocessing) and _normalizing(given) != _normalizing(expected):
+        raise ValueError(
+            f"the model is trained on pictures with {_normalizing(expected) or 'no Normalize'}, "
+            f"but these have {_normalizing(given) or 'none'}: give them the same transform"
+        )
+    if too_bright(expected, dataset):
+        raise ValueError(
+            "these pixels look like 0..255, which the model was not trained on: pass files or "
+            "Pillow images, or prepare each with model.preprocessing(picture)"
+        )
+
+
+def too_bright(preprocessing: Preprocessing, dataset: Dataset) -> bool:
+    """Whether these are arrays with values far beyond any that `preprocessing` gives."""
+    if not isinstance(dataset, ArrayDataset) or dataset.shape != preprocessing.shape:
+        return False
+    largest = dataset.x.max(initial=0)
+    return bool(largest > 32 and largest > 32 * preprocessing(Image.new("L", (1, 1), 255)).max())
+
+
+def _normalizing(preprocessing: Preprocessing) -> list[transforms.Normalize]:
+    return [step for step in preprocessing.transform if isinstance(step, transforms.Normalize)]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import minidl as md
+from minidl import data
 from tests.training.toys import assert_same, blobs, convnet, passthrough, weights
 
 SCORES = np.array([[3, 1, 0], [0, 2, 1], [0, 2, 1], [-3, -2, -1]], float)
@@ -92,3 +93,39 @@ def test_kinds_of_input():
         md.predict(model, "photo.png")
     with pytest.raises(ValueError, match="no inputs"):
         md.predict(model, [])
+
+
+def test_pictures_on_another_scale_than_in_training_are_refused():
+    model, (x, y) = convnet(), blobs()
+    plain = data.as_dataset((x, y), preprocessing=data.Preprocessing(6, "L"))
+    centred = data.Preprocessing(6, "L", transform=data.transforms.Normalize(0.5, 0.5))
+    md.fit(model, plain, validation=(x, y))
+    for wrong, cause in [
+        (data.as_dataset((2 * x - 1, y), preprocessing=centred), "no Normalize"),
+        (((255 * x).astype(np.uint8), y), "0..255"),
+    ]:
+        for use in md.predict, md.evaluate, lambda m, d: md.fit(m, plain, validation=d):
+            with pytest.raises(ValueError, match=cause):
+                use(model, wrong)
+    md.fit(model, (255 * x, y))  # from now on, files cannot be prepared the old way
+    assert model.preprocessing is None and len(md.predict(model, 255 * x).labels) == 30
+
+
+def test_numbers_sorted_as_text_are_not_taken_for_the_model_s_numbers():
+    model, x, y = passthrough(12), np.eye(12), np.arange(12)
+    with pytest.raises(ValueError, match="sorted as text"):
+        md.evaluate(model, (x, y.astype(str)))
+    with pytest.raises(ValueError, match="sorted as text"):
+        md.fit(model, (x, y), validation=(x, y.astype(str)))
+    model.classes = list(range(12))
+    assert md.evaluate(model, (x, y.astype(str))).accuracy == 1
+    assert md.fit(model, (x, y), validation=(x, y.astype(str))).val_accuracy == [1]
+
+
+def test_a_loss_by_name_or_a_count_of_classes_is_explained():
+    model = convnet()
+    with pytest.raises(TypeError, match="loss must be a function"):
+        md.fit(model, blobs(), loss="mse")
+    model.classes = 3
+    with pytest.raises(TypeError, match="holds their names"):
+        md.fit(model, blobs())
