@@ -1,7 +1,5 @@
 """Errors that callers may want to tell apart."""
 
-from typing import Any
-
 
 class ShapeError(ValueError):
     """Shapes that do not fit together. Layers put their name in front as it passes through."""
@@ -15,10 +13,16 @@ class ShapeError(ValueError):
         return f"{place}: {super().__str__()}" if place else super().__str__()
 
 
-def foreign(message: str) -> Any:
+class Foreign:
     """An attribute that another framework has. Setting it would otherwise do nothing, silently."""
 
-    def refuse(*_: object) -> None:
-        raise AttributeError(message)
+    def __init__(self, advice: str) -> None:
+        self.advice = advice
 
-    return property(refuse, refuse)
+    def __get__(self, owner: object, _: object = None) -> "Foreign":
+        if owner is None:  # read from the class, as help() does
+            return self
+        raise AttributeError(self.advice)
+
+    def __set__(self, owner: object, value: object) -> None:
+        raise AttributeError(self.advice)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.errors import ShapeError, foreign
+from minidl.errors import Foreign, ShapeError
 from minidl.ops import fusion
 from minidl.tensor import Tensor, adopt, as_tensor
 from minidl_kernels import Array, Formula
@@ -20,7 +20,7 @@ from minidl_kernels import Array, Formula
 class Optimizer(ABC):
     rule: Formula
     initial_state: tuple[float, ...]
-    learning_rate = foreign("the learning rate is called lr")
+    learning_rate = Foreign("the learning rate is called lr")
 
     def __init__(self, params: Iterable[Tensor], lr: float) -> None:
         self.params = list({id(p): p for p in params}.values())

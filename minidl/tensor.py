@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from minidl import autograd, operators
 from minidl.autograd import Node, Op, Pending
 from minidl.devices import backend_for
-from minidl.errors import ShapeError, foreign
+from minidl.errors import Foreign, ShapeError
 from minidl.storage import Device, Storage, choose_dtype
 from minidl_kernels import Array, Shape
 
@@ -55,7 +55,7 @@ class Tensor(Storage):
     role: Literal["parameter", "constant", "result"] = "result"
     probabilities: Probabilities | None = None
     preprocessing: Any = None  # on a dataset's batches: how their pictures were prepared
-    data = foreign("read a tensor with numpy() or detach(), and change it with assign(values)")
+    data = Foreign("read a tensor with numpy() or detach(), and change it with assign(values)")
 
     def __init__(
         self,
@@ -349,7 +349,7 @@ def _promote(op: Op, operands: list[Any]) -> list[Any]:
     return [x.to(dtype=widest) if isinstance(x, Tensor) else x for x in operands]
 
 
-def _follow(op: Op, operands: list[Any]) -> Probabilities | None:
+def _follow(op: Op, operands: Sequence[Any]) -> Probabilities | None:
     """The result's trail, if all the tensors it came from were probabilities."""
     trail = None
     for x in operands:

@@ -10,7 +10,7 @@ import numpy as np
 
 from minidl import autograd
 from minidl.devices import backend_for, use_backend
-from minidl.errors import ShapeError, foreign
+from minidl.errors import Foreign, ShapeError
 from minidl.ops.windows import NCHW, whole
 from minidl.tensor import Tensor
 from minidl_kernels import Shape
@@ -49,7 +49,7 @@ class Module:
     input_shape: Shape | None = None  # of one example
     classes: list[Any] | None = None  # what each output stands for
     preprocessing: Any = None  # how a picture becomes an input: see `data.Preprocessing`
-    trainable = requires_grad = foreign("to say what is trained, call freeze() or unfreeze()")
+    trainable = requires_grad = Foreign("to say what is trained, call freeze() or unfreeze()")
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
