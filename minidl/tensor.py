@@ -52,7 +52,7 @@ class Tensor(Storage):
 
     node: Node | None = None  # None if no gradient is wanted
     grad: "Tensor | None" = None
-    role: Literal["parameter", "constant", "result"] = "result"
+    role: Literal["parameter", "constant", "input", "result"] = "result"
     probabilities: Probabilities | None = None
     preprocessing: Any = None  # on a dataset's batches: how their pictures were prepared
     data = Foreign("read a tensor with numpy() or detach(), and change it with assign(values)")

@@ -60,6 +60,12 @@ class Weighted(Layer):
             raise AttributeError(f"{self!r} has no {name} until it is built: call build(shape)")
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        kept = value is None or (isinstance(value, Tensor) and value.role != "result")
+        if name in ("weight", "bias") and not kept:
+            raise TypeError(f"this {name} would not be trained or saved: use {name}.assign(values)")
+        super().__setattr__(name, value)
+
     def create(self, x: Tensor, weight: Array, use_bias: bool = True) -> None:
         self.weight = self.parameter(weight, x)
         self.bias = self.parameter(np.zeros(weight.shape[-1]), x) if use_bias else None
@@ -130,7 +136,7 @@ def _check_steps(padding: Padding, **steps: Size) -> None:
 
 def _refuse_channels_first(x: Tensor) -> None:
     """A first layer would take (batch, 3, 32, 32) for images 3 pixels high, and learn nonsense."""
-    if x.role == "constant" and x.ndim == 4:  # deeper in a network such shapes are real
+    if x.role in ("input", "constant") and x.ndim == 4:  # deeper down, such shapes are real
         _, first, height, width = x.shape
         if (first in (1, 3) and height == width >= 8) or (first == 3 and min(height, width) >= 16):
             raise ShapeError(f"got images of shape {x.shape}{NCHW}")

@@ -73,6 +73,7 @@ class Module:
         if isinstance(x, np.ndarray):
             wide = x.dtype == np.float64 and any(t.dtype == x.dtype for t in self.state().values())
             x = Tensor(x, dtype="float64" if wide else None, device=self.device)
+            x.role = "input"  # not saved, even if `forward` keeps it
         expected = self.input_shape
         if expected and len(expected) == 3 and isinstance(x, Tensor):
             height, width, channels = expected
@@ -127,7 +128,7 @@ class Module:
         found: dict[int, tuple[str, Tensor]] = {}
         for path, module in self.named_modules():
             for name, value in module.members():
-                if isinstance(value, Tensor) and value.role != "result":
+                if isinstance(value, Tensor) and value.role in ("parameter", "constant"):
                     found.setdefault(id(value), (_join(path, name), value))
         return dict(found.values())
 

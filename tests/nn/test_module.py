@@ -196,3 +196,20 @@ def test_a_constant_computed_in_init_is_saved(tmp_path):
 def test_a_parameter_scaled_in_init_is_refused():
     with pytest.raises(ValueError, match="matrix is computed from a parameter"):
         Projection(trained=True)
+
+
+def test_a_weight_cannot_be_replaced_by_something_that_is_never_trained():
+    layer = nn.Dense(2).build((3,))
+    for values in np.ones((3, 2)), layer.weight * 0.5:
+        with pytest.raises(TypeError, match="assign"):
+            layer.weight = values
+    assert list(layer.named_parameters()) == ["weight", "bias"]
+
+
+def test_an_input_that_forward_keeps_is_not_saved():
+    class Watcher(nn.Module):
+        def forward(self, x):
+            self.seen = x
+            return x
+
+    assert Watcher().build((3,)).state() == {}
