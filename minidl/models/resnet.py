@@ -29,12 +29,13 @@ class ResNet(nn.Module):
     def replace_head(self, classes: int) -> Self:
         """Start again with an untrained head for this many classes."""
         self.head = nn.Dense(classes).to(self.device).train(self.training).build(WIDTHS[-1:])
-        self.classes = None
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "preprocessing":  # the backbone has to know, so as not to normalise twice
             set_preprocessing(self, value)
+        if name == "head":
+            self.classes = None  # they were the old head's
         super().__setattr__(name, value)
 
 

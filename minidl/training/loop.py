@@ -259,4 +259,7 @@ def _checked(optimizer: Optimizer | None, model: Module) -> Optimizer:
         raise TypeError(f"expected an optimizer such as optim.Adam(...), not {optimizer!r}")
     if trainable.isdisjoint(map(id, optimizer.params)):
         raise ValueError("the optimizer holds none of this model's trainable weights")
+    held = set(map(id, optimizer.params))
+    if trainable - held and held - set(map(id, model.parameters())):
+        raise ValueError("the optimizer is older than some of this model's layers: make a new one")
     return optimizer

@@ -58,7 +58,8 @@ def find_task(output: Tensor, dataset: Dataset, loss: Loss | None) -> Task:
     labels, sigmoid = dataset.labels, last_function(output) == "sigmoid"
     binary = bool(((labels == 0) | (labels == 1)).all())
     if width(output) == 1:
-        classifies = binary or dataset.classes is not None
+        out_of_reach = sigmoid and not loss and bool(((labels < 0) | (labels > 1)).any())
+        classifies = binary or out_of_reach or dataset.classes is not None  # its loss checks labels
         loss = loss or (binary_cross_entropy if classifies else mse)
         # Under another loss a plain output is no logit, so nothing says where its threshold is.
         return Task(loss, 2 if loss is binary_cross_entropy or (classifies and sigmoid) else None)

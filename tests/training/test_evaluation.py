@@ -129,3 +129,19 @@ def test_a_loss_by_name_or_a_count_of_classes_is_explained():
     model.classes = 3
     with pytest.raises(TypeError, match="holds their names"):
         md.fit(model, blobs())
+
+
+def test_a_new_head_has_neither_the_old_names_nor_the_old_optimizer():
+    model, (x, y) = convnet(), blobs()
+    optimizer = md.optim.SGD(model.parameters())
+    md.fit(model, (x, np.array(["a", "b", "c"])[y]), optimizer=optimizer)
+    model[-1] = md.nn.Dense(3)
+    with pytest.raises(ValueError, match="make a new one"):
+        md.fit(model, (x, y), optimizer=optimizer)
+    md.fit(model, (x, y))
+    assert md.predict(model, x).classes == [0, 1, 2]
+
+
+def test_one_sigmoid_is_not_regressed_onto_labels_1_and_2():
+    with pytest.raises(ValueError, match="label 2"):
+        md.fit(passthrough(1, "sigmoid"), (SINGLE, [1, 2, 1, 2]))
