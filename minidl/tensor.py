@@ -301,15 +301,15 @@ def prepare(op: Op, inputs: Sequence[Any]) -> list[Any]:
     for first in inputs:
         if isinstance(first, Tensor):
             break
-    device, dtype, recording = first.device, first.dtype, autograd.mode.recording
+    device, dtype, recording = first.device, first._value.dtype, autograd.mode.recording
     operands, needs, alike = [], [], dtype.kind == "f" or op.rearranges
     for x in inputs:
-        x = x if isinstance(x, Tensor) else _operand(x, first)
-        is_tensor = isinstance(x, Tensor)
-        if is_tensor and x is not first and (x.device != device or x.dtype != dtype):
-            alike = False
+        if isinstance(x, Tensor) or isinstance(x := _operand(x, first), Tensor):
+            alike &= x is first or (x.device == device and x._value.dtype == dtype)
+            needs.append(recording and x.node is not None)
+        else:
+            needs.append(False)
         operands.append(x)
-        needs.append(recording and is_tensor and x.node is not None)
     op.backend, op.needs = backend_for(device), tuple(needs)
     return operands if alike else _promote(op, operands)
 

@@ -24,12 +24,13 @@ from minidl_kernels.interface import Array
 FEW = 4
 SMALL = 1 << 16  # multiply-adds that NumPy does on one thread, faster than a kernel starts
 
+_numpy_product = np.errstate(all="ignore")(np.matmul)
+
 
 def matmul(a: Array, b: Array, bias: Array | None = None) -> Array:
     (rows, depth), columns = a.shape, b.shape[1]
     if rows * depth * columns <= SMALL:
-        with np.errstate(all="ignore"):
-            out: Array = a @ b
+        out: Array = _numpy_product(a, b)
     elif rows <= FEW:
         out = few_rows(a, b)
     elif columns <= FEW and depth > 16:

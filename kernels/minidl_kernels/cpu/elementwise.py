@@ -85,12 +85,14 @@ def sweep_for(
     formula: Formula, operands: Sequence[Any], stored: int
 ) -> tuple[Sweep | None, list[Any]]:
     """The compiled form of a call and its operands, if it is large enough to gain from one."""
-    arrays = [x for x in operands if type(x) is not float]
-    if max([x.size for x in arrays]) < SMALL:
+    for x in operands:
+        if type(x) is not float and x.size >= SMALL:
+            break
+    else:
         return None, []
     compact = [x if type(x) is float or x.flags.c_contiguous else _unbroadcast(x) for x in operands]
     shapes = tuple([() if type(x) is float else x.shape for x in compact])
-    whole = tuple([(x.shape, x.dtype) for x in arrays])
+    whole = tuple([(x.shape, x.dtype) for x in operands if type(x) is not float])
     return _if_compilable(formula, shapes, whole, stored, threads.count()), compact
 
 

@@ -82,7 +82,7 @@ class Vectors:
 
     def prefetch(self, pointer: Value) -> None:
         pointer = self.builder.bitcast(pointer, ir.IntType(8).as_pointer())
-        self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+        self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
     def whole_or_masked(self, count: Value, emit: Callable[[Value], None]) -> None:
         """Masks are slow, so use one only when fewer than all lanes count."""

@@ -113,7 +113,8 @@ def product(
                 _pack(at(b, group * plan.b_group_step + j), s.b_depth, depth, columns, s.packed)
                 relu = plan.relu == 1 and k + depth == back
                 block = Block(source, target, at(winners, column), columns, depth, k == front, relu)
-                following = at(b, s.b_depth[depth - 1] + columns), columns == b_depth.inner_step
+                in_one_piece = columns == b_depth.inner_step and k + 2 * depth <= back
+                following = at(b, s.b_depth[depth - 1] + columns - 1), in_one_piece
                 _run_rows(lanewise, plan, a_rows, out_rows, top, bottom, block, s, following)
 
 

@@ -67,7 +67,7 @@ def _strip(
     (out, out_step), (start, start_step), width = result, onto, TILE_VECTORS * lanes(a)
     for i in range(0, row_count, TILE_ROWS):
         sums = zeros(a, TILE_ROWS, vectors)
-        for k in range(depth):
+        for k in range(depth):  # x86 has no register to spare here: one more variable spills
             sums = add_outer(sums, a, at(rows, i), depths[k], at(panel, k * width))
             prefetch(ahead, 0)
             ahead = at(ahead, pace)

@@ -121,6 +121,7 @@ def _plan(
     by_filter = (slices > 1 or tiles < filters) and filters >= team * panel
     slices, tile_parts = (round_up(slices, team), 1) if by_filter else (slices, min(team, tiles))
     columns, each = round_up(-(-filters // slices), panel), -(-tiles // tile_parts)
+    most //= 2 if most == FORWARD_BLOCK and channels >= 128 else 1
     count = round_up(-(-each // -(-each // most)), TILE_ROWS)
 
     stride, rows = _spread(channels), round_up(channels, TILE_ROWS)

@@ -101,8 +101,13 @@ def forward(
         for start in range(front, back, plan.block):
             count = min(plan.block, back - start)
             _transform_inputs(size, x, source, start, count, blank, tables, spaces[0], plan.stride)
+            ahead = (
+                _stream(x, source, plan, start + count, 1),
+                _stream(y, target, plan, start, pool * pool),
+            )
             for point in range(points):
                 tiles = at(inputs, input_at[point]), tile_at, count, channel_at
+                soon = _piece(ahead[point % 2], point // 2, points // 2, count * channels)
                 for j in range(0, columns, width):
                     panel = at(weights, weight_at[point] + j * channels), columns - j
                     into = at(outputs, output_at[point] + j)
@@ -113,7 +118,7 @@ def forward(
                         (into, plan.slice),
                         (into, np.int64(-1)),
                         np.bool_(False),
-                        (into, np.int64(0)),
+                        soon,
                     )
             for t in range(count):
                 for j in range(0, columns, n):
@@ -193,20 +198,20 @@ def weight_grad(
                         _in_panel(outputs, plan.block, t, j),
                     )
                     transforms.output_grad(size, tile, pixels, packed, output_at)
+            ahead = (
+                _stream(x, source, plan, start + count, 1),
+                _stream(grad, target, plan, start + count, 1),
+            )
             for point in range(points):
                 turned = at(inputs, input_at[point]), channel_at, channels, tile_at
+                soon = _piece(ahead[point % 2], point // 2, points // 2, count * channels)
                 for j in range(0, columns, width):
                     panel = at(outputs, output_at[point] + j * plan.block), columns - j
                     into = at(weights, weight_at[point] + j * rows)
-                    multiply(
-                        turned,
-                        count,
-                        panel,
-                        (into, width),
-                        (into, width if start > front else -1),
-                        np.bool_(False),
-                        (into, np.int64(0)),
-                    )
+                    onto = into, width if start > front else -1
+                    if channels * columns > 8192:  # the sums themselves are the longer wait
+                        soon = at(into, 2 * TILE_ROWS * width), TILE_ROWS * width // count + 1
+                    multiply(turned, count, panel, (into, width), onto, np.bool_(False), soon)
         for c in range(channels):
             for j in range(0, columns, n):
                 dw = at(parts, part * size * size * tap + c * filters + min(left + j, filters - n))
@@ -240,6 +245,28 @@ def _steps(table: Pointer, count: int, first: int, step: int) -> Pointer:
     for i in range(count):
         table[i] = first + i * step
     return table
+
+
+@inline
+def _stream(
+    images: Pointer, grid: Grid, plan: Plan, first: int, shrink: int
+) -> tuple[Pointer, int]:
+    """Roughly the memory that a block will touch, a row of tiles on from tile `first`.
+
+    The products wait for no memory, so they fetch it for the transforms, which would.
+    """
+    image, tiles = grid.height * grid.width * grid.channels // shrink, grid.down * grid.across
+    first += grid.across * 3 // 2
+    if first + 2 * plan.block > plan.tiles:  # past the array, each try would search the page tables
+        return images, 0
+    return at(images, first * image // tiles), plan.block * image // tiles
+
+
+@helper
+def _piece(stream: Any, piece: int, pieces: int, work: int) -> tuple[Pointer, int]:
+    """Where a piece of a stream starts, and the pace that covers it during one panel's `work`."""
+    length = stream[1] // pieces
+    return at(stream[0], piece * length), (length * TILE_ROWS + work - 1) // work
 
 
 @helper

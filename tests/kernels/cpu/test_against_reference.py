@@ -1,6 +1,5 @@
 """Every algorithm, forced, on ragged sizes and guarded memory."""
 
-
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
