@@ -21,6 +21,7 @@ from minidl_kernels.window import Window
 
 Pass = Literal["forward", "input_grad", "weight_grad"]
 
+MULTIPLY_ADD = 0.55  # cycles for one vector
 TRANSFORM = 8  # cycles to take one vector to or from one of Winograd's points
 SURVIVORS = 0.6  # the share of a pool's winners that ReLU usually lets through
 
@@ -34,14 +35,14 @@ def _costs(
         source, target = target, source
     (batch, height, width, outputs), inputs = target, source[3]
     in_vectors, out_vectors = (math.ceil(n / lanes_in(dtype)) for n in (inputs, outputs))
-    per_tap = inputs / groups * out_vectors / 2
+    per_tap = inputs / groups * out_vectors * MULTIPLY_ADD
     taps = window.taps / math.prod(window.stride) if job == "input_grad" else window.taps
-    costs: dict[ModuleType, float] = {direct: (batch * height * width + 8) * taps * per_tap}
+    costs: dict[ModuleType, float] = {direct: (batch * height * width + 12) * taps * per_tap}
     if winograd.supports(x_shape, filters, window, groups, dtype):
         side = tile_side(window.size[0])
         tiles = batch * math.ceil(height / side) * math.ceil(width / side)
-        transforms = tiles * (in_vectors + out_vectors) + inputs * out_vectors
-        per_point = 1.1 * round_up(tiles, TILE_ROWS) * per_tap + TRANSFORM * transforms
+        transforms = tiles * (in_vectors + out_vectors) + 0.75 * inputs * out_vectors
+        per_point = round_up(tiles, TILE_ROWS) * per_tap + TRANSFORM * transforms
         costs[winograd] = (side + window.size[0] - 1) ** 2 * per_point
     return costs
 
@@ -70,7 +71,7 @@ def skips_zeros(
     y_shape, lanes = window.output_shape(x_shape, filters), lanes_in(dtype)
     jobs: list[Pass] = ["weight_grad", "input_grad"] if input_grad else ["weight_grad"]
     plain = sum(min(_costs(job, x_shape, filters, window, groups, dtype).values()) for job in jobs)
-    plain += 6 * math.prod(y_shape) / lanes  # to write out the zeros and read them back
+    plain += 10 * math.prod(y_shape[:3]) * math.ceil(filters / lanes)  # to write out all the zeros
 
     patch = window.size[0] * math.ceil(window.size[1] * x_shape[3] / lanes)
     per_patch = patch * (2.9 if input_grad else 0.9)  # adding into memory costs two cycles more
