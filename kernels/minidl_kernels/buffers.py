@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 SMALLEST = 4096  # below this many bytes NumPy's own allocator is as good
+WORTH_A_SEARCH = 4 << 20  # smaller blocks are not looked for among other sizes
 SPARE = (
     32 << 20
 )  # the pool holds at most this, plus 1.5 times the most that was ever in use at once
@@ -33,8 +34,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < SMALLEST:
         return np.empty(shape, dtype)
-    step = 1 << (size.bit_length() - 4)  # eight sizes per doubling, so that near sizes share
-    size = -(-size // step) * step
+    size = _rounded(size)
     try:
         block = _idle[size].pop()
     except IndexError:
@@ -63,12 +63,19 @@ def _take_back(watcher: weakref.ref[Any], lent: Any = _lent, idle: Any = _idle) 
     idle[len(block)].append(block)
 
 
+def _rounded(size: int) -> int:
+    step = 1 << (size.bit_length() - 4)  # eight sizes per doubling, so that near sizes share
+    return -(-size // step) * step
+
+
 def _find(size: int) -> Block:
     """An idle block that is not much larger, or else a new one."""
     global _peak
-    for larger in sorted(n for n in list(_idle) if size < n <= 2 * size):
-        with contextlib.suppress(IndexError):
-            return _idle[larger].pop()
+    larger = size
+    while size >= WORTH_A_SEARCH and (larger := _rounded(larger + 1)) <= 2 * size:
+        if blocks := _idle.get(larger):
+            with contextlib.suppress(IndexError):  # another thread came first
+                return blocks.pop()
     in_use = size + sum(len(block) for _, block in list(_lent.values()))
     _idle[size] = _idle.pop(size, [])
     _trim(SPARE + max(_peak, in_use) * 3 // 2 - in_use)

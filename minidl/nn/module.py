@@ -106,7 +106,8 @@ class Module:
     def members(self) -> Iterator[tuple[str, Any]]:
         """Its own modules and tensors by name, including those in lists, tuples and dicts."""
         for name, value in vars(self).items():
-            yield from _unpack(name, value)
+            if isinstance(value, _HOLDERS):
+                yield from _unpack(name, value)
 
     def named_modules(self) -> list[tuple[str, "Module"]]:
         """Itself (named "") and every module inside it, each once, with dotted names."""
@@ -227,12 +228,16 @@ def _keeping_tensors(init: Callable[..., None]) -> Any:
     return wrapped
 
 
+_HOLDERS = (Module, Tensor, list, tuple, dict)
+
+
 def _unpack(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Module | Tensor):
         yield name, value
     elif isinstance(value, list | tuple | dict) and name != "classes":
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _unpack(f"{name}.{key}", item)
+            if isinstance(item, _HOLDERS):
+                yield from _unpack(f"{name}.{key}", item)
 
 
 def _join(path: str, name: str) -> str:

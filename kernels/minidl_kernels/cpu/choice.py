@@ -13,16 +13,12 @@ import numpy as np
 
 from minidl_kernels.cpu import direct, sparse, winograd
 from minidl_kernels.cpu.simd import lanes_in
-from minidl_kernels.cpu.target import TILE_ROWS
-from minidl_kernels.cpu.tiles import round_up
-from minidl_kernels.cpu.transforms import tile_side
+from minidl_kernels.cpu.tiles import MULTIPLY_ADD, round_up
 from minidl_kernels.interface import ConvBlock, Shape
 from minidl_kernels.window import Window
 
 Pass = Literal["forward", "input_grad", "weight_grad"]
 
-MULTIPLY_ADD = 0.55  # cycles for one vector
-TRANSFORM = 8  # cycles to take one vector to or from one of Winograd's points
 SURVIVORS = 0.6  # the share of a pool's winners that ReLU usually lets through
 
 
@@ -34,16 +30,11 @@ def _costs(
     if job == "input_grad":
         source, target = target, source
     (batch, height, width, outputs), inputs = target, source[3]
-    in_vectors, out_vectors = (math.ceil(n / lanes_in(dtype)) for n in (inputs, outputs))
-    per_tap = inputs / groups * out_vectors * MULTIPLY_ADD
+    per_tap = inputs / groups * math.ceil(outputs / lanes_in(dtype)) * MULTIPLY_ADD
     taps = window.taps / math.prod(window.stride) if job == "input_grad" else window.taps
     costs: dict[ModuleType, float] = {direct: (batch * height * width + 12) * taps * per_tap}
     if winograd.supports(x_shape, filters, window, groups, dtype):
-        side = tile_side(window.size[0])
-        tiles = batch * math.ceil(height / side) * math.ceil(width / side)
-        transforms = tiles * (in_vectors + out_vectors) + 0.75 * inputs * out_vectors
-        per_point = round_up(tiles, TILE_ROWS) * per_tap + TRANSFORM * transforms
-        costs[winograd] = (side + window.size[0] - 1) ** 2 * per_point
+        costs[winograd] = winograd.best_tile(target, inputs, window.size[0], dtype)[0]
     return costs
 
 

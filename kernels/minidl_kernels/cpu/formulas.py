@@ -68,10 +68,12 @@ def _run(v: Vectors, formula: Formula, *inputs: Value) -> Value:
 
 
 def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
-    total: Any = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
+    """In pairs (Estrin's scheme), so that few steps wait for each other."""
+    terms: list[Any] = list(coefficients)
+    while len(terms) > 1:
+        pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2])]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
 
 
 def _tanh(x: Any) -> Any:

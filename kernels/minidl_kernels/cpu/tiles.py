@@ -21,6 +21,7 @@ from minidl_kernels.cpu.simd import (
 )
 from minidl_kernels.cpu.target import TILE_ROWS, TILE_VECTORS
 
+MULTIPLY_ADD = 0.55  # cycles for one vector, as estimates of cost count them
 NO_WINNERS = np.empty(0, np.uint8)  # for a kernel's `winners`, when nothing is pooled
 
 

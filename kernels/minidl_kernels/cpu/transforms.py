@@ -27,14 +27,13 @@ POINTS = [0, 1, -1, 2, -2, 0.5, -0.5]  # and infinity; small powers of two round
 Matrix = list[list[float]]
 
 
-def tile_side(kernel_size: int) -> int:
-    """Outputs on each side of a tile. Beyond eight points, rounding errors grow too large."""
-    return min(4, len(POINTS) + 2 - kernel_size)
+def tile_sides(kernel_size: int) -> range:
+    """The outputs that a tile can have on each side. Beyond eight points, rounding does harm."""
+    return range(2, len(POINTS) + 3 - kernel_size)
 
 
 @cache
-def matrices(kernel_size: int) -> dict[str, Matrix]:
-    side = tile_side(kernel_size)
+def matrices(kernel_size: int, side: int) -> dict[str, Matrix]:
     points = POINTS[: side + kernel_size - 2]
 
     def evaluation(terms: int) -> Any:
@@ -85,10 +84,13 @@ def _times(matrix: Matrix, values: list[Any]) -> list[Any]:
 
 
 def _transform(name: str) -> Any:
-    @intrinsic(prefer_literal=True)
-    def transform(_: Any, size: Any, source: Any, source_at: Any, out: Any, out_at: Any) -> Any:
-        """matrix @ square @ matrix.T, for a square of vectors at the offsets in a table."""
-        matrix = matrices(size.literal_value)[name]
+    @intrinsic
+    def transform(_: Any, form: Any, source: Any, source_at: Any, out: Any, out_at: Any) -> Any:
+        """matrix @ square @ matrix.T, for a square of vectors at the offsets in a table.
+
+        `form` is the static pair (kernel size, tile side).
+        """
+        matrix = matrices(*form.value)[name]
         m, n = len(matrix), len(matrix[0])
         program = trace(lambda *values: _times(matrix, list(values)), n)
 
@@ -108,7 +110,7 @@ def _transform(name: str) -> Any:
                 for j, value in enumerate(evaluate(v, program, row)):
                     v.store(place(out, out_at, i * m + j), value)
 
-        return types.void(size, source, source_at, out, out_at), emitter(source.dtype, body)
+        return types.void(form, source, source_at, out, out_at), emitter(source.dtype, body)
 
     return transform
 

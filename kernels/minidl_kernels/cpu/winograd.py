@@ -17,8 +17,8 @@ from minidl_kernels.cpu.jit import Static, team_for
 from minidl_kernels.cpu.layout import contiguous, transposed
 from minidl_kernels.cpu.simd import lanes_in
 from minidl_kernels.cpu.target import TILE_ROWS
-from minidl_kernels.cpu.tiles import NO_WINNERS, panel_width, round_up
-from minidl_kernels.cpu.transforms import KERNEL_SIZES, tile_side
+from minidl_kernels.cpu.tiles import MULTIPLY_ADD, NO_WINNERS, panel_width, round_up
+from minidl_kernels.cpu.transforms import KERNEL_SIZES, tile_sides
 from minidl_kernels.cpu.winograd_kernels import TABLES, Grid, Plan
 from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Window
@@ -36,13 +36,29 @@ def supports(
 
 
 def can_pool(window: Window, pool: Window) -> bool:
-    """Whether the pool's windows divide a tile."""
-    size = pool.size[0]
-    return (
-        size > 1
-        and pool == Window((size, size), (size, size))
-        and tile_side(window.size[0]) % size == 0
-    )
+    """Whether the pool's windows divide a tile of some size."""
+    return pool == Window(*[(pool.size[0],) * 2] * 2) and pool.size[0] in tile_sides(window.size[0])
+
+
+@lru_cache(maxsize=4096)
+def best_tile(
+    y_shape: Shape, channels: int, size: int, dtype: np.dtype[Any], pool: int = 1
+) -> tuple[float, int]:
+    """The cycles that a convolution takes with the tile that suits it, and that tile's side.
+
+    Larger tiles multiply less, but waste more at the edges and have more weights to transform.
+    """
+    batch, height, width, filters = y_shape
+    inputs, outputs = (math.ceil(n / lanes_in(dtype)) for n in (channels, filters))
+
+    def cycles(side: int) -> float:
+        tiles, points = batch * math.ceil(height / side) * math.ceil(width / side), side + size - 1
+        transforms = (tiles * (inputs + outputs) + 0.75 * channels * outputs) * (4 + points / 1.5)
+        return points**2 * (
+            round_up(tiles, TILE_ROWS) * channels * outputs * MULTIPLY_ADD + transforms
+        )
+
+    return min((cycles(side), side) for side in tile_sides(size) if side % pool == 0)
 
 
 def block(
@@ -63,7 +79,9 @@ def block(
     bias = np.zeros(filters, x.dtype) if bias is None else bias
     used = batch, height // size * size, width // size * size, filters
     arguments = contiguous(x), contiguous(w), flip, bias, relu, size, y, winners
-    _launch(winograd_kernels.forward, _layout(x, used, window, FORWARD_BLOCK), window, *arguments)
+    _launch(
+        winograd_kernels.forward, _layout(x, used, window, FORWARD_BLOCK, size), window, *arguments
+    )
     return y, winners if pool else None
 
 
@@ -99,20 +117,38 @@ def _launch(kernel: Any, layout: Layout, window: Window, x: Array, *arguments: A
         buffers.empty((team, plan.floats), x.dtype),
         buffers.empty((team, plan.integers), np.int64),
     )
-    kernel(team, Static(window.size[0]), source, target, plan, x, *arguments, *scratch)
+    size = window.size[0]
+    kernel(
+        team,
+        Static((size, source.side)),
+        Static(size),
+        source,
+        target,
+        plan,
+        x,
+        *arguments,
+        *scratch,
+    )
 
 
-def _layout(x: Array, y_shape: Shape, window: Window, most: int) -> Layout:
+def _layout(x: Array, y_shape: Shape, window: Window, most: int, pool: int = 1) -> Layout:
+    _, side = best_tile(y_shape, x.shape[3], window.size[0], x.dtype, pool)
     team = team_for((math.prod(y_shape[:3]) + 32) * x.shape[3] * y_shape[3] / 4)
-    return _plan(x.shape, y_shape, window, x.dtype, team, most)
+    return _plan(x.shape, y_shape, window, x.dtype, team, most, side)
 
 
 @lru_cache(maxsize=1024)
 def _plan(
-    x_shape: Shape, y_shape: Shape, window: Window, dtype: np.dtype[Any], team: int, most: int
+    x_shape: Shape,
+    y_shape: Shape,
+    window: Window,
+    dtype: np.dtype[Any],
+    team: int,
+    most: int,
+    side: int,
 ) -> Layout:
     (batch, height, width, filters), channels = y_shape, x_shape[3]
-    side, panel = tile_side(window.size[0]), panel_width(dtype)
+    panel = panel_width(dtype)
     down, across = -(-height // side), -(-width // side)
     tiles, points = batch * down * across, (side + window.size[0] - 1) ** 2
 

@@ -50,6 +50,7 @@ class Plan(NamedTuple):
 def forward(
     me: int,
     team: int,
+    form: Any,
     size: int,
     source: Grid,
     target: Grid,
@@ -95,12 +96,14 @@ def forward(
             for j in range(0, columns, n):
                 taps = at(w, c * filters + min(left + j, filters - n))
                 transforms.weights(
-                    size, taps, tap_at, _in_panel(weights, channels, c, j), weight_at
+                    form, taps, tap_at, _in_panel(weights, channels, c, j), weight_at
                 )
         front, back = share(item % plan.tile_parts, plan.tile_parts, plan.tiles)
         for start in range(front, back, plan.block):
             count = min(plan.block, back - start)
-            _transform_inputs(size, x, source, start, count, blank, tables, spaces[0], plan.stride)
+            _transform_inputs(
+                form, size, x, source, start, count, blank, tables, spaces[0], plan.stride
+            )
             ahead = (
                 _stream(x, source, plan, start + count, 1),
                 _stream(y, target, plan, start, pool * pool),
@@ -124,7 +127,7 @@ def forward(
                 for j in range(0, columns, n):
                     results = at(square, min(left + j, filters - n))
                     transforms.output(
-                        size, at(outputs, t * plan.slice + j), output_at, results, square_at
+                        form, at(outputs, t * plan.slice + j), output_at, results, square_at
                     )
                 line, px = (start + t) // target.across, (start + t) % target.across * pooled
                 image, py = line // target.down, line % target.down * pooled
@@ -152,6 +155,7 @@ def forward(
 def weight_grad(
     me: int,
     team: int,
+    form: Any,
     size: int,
     source: Grid,
     target: Grid,
@@ -189,7 +193,9 @@ def weight_grad(
         front, back = share(part, plan.tile_parts, plan.tiles)
         for start in range(front, back, plan.block):
             count = min(plan.block, back - start)
-            _transform_inputs(size, x, source, start, count, blank, tables, spaces[0], plan.stride)
+            _transform_inputs(
+                form, size, x, source, start, count, blank, tables, spaces[0], plan.stride
+            )
             for t in range(count):
                 corner, pixels = _locate(grad, target, start + t, side, blank, grad_tables)
                 for j in range(0, columns, n):
@@ -197,7 +203,7 @@ def weight_grad(
                         at(corner, min(left + j, filters - n)),
                         _in_panel(outputs, plan.block, t, j),
                     )
-                    transforms.output_grad(size, tile, pixels, packed, output_at)
+                    transforms.output_grad(form, tile, pixels, packed, output_at)
             ahead = (
                 _stream(x, source, plan, start + count, 1),
                 _stream(grad, target, plan, start + count, 1),
@@ -215,7 +221,7 @@ def weight_grad(
         for c in range(channels):
             for j in range(0, columns, n):
                 dw = at(parts, part * size * size * tap + c * filters + min(left + j, filters - n))
-                transforms.weight_grad(size, _in_panel(weights, rows, c, j), weight_at, dw, tap_at)
+                transforms.weight_grad(form, _in_panel(weights, rows, c, j), weight_at, dw, tap_at)
 
 
 @helper
@@ -300,6 +306,7 @@ def _locate(
 
 @inline
 def _transform_inputs(
+    form: Any,
     size: int,
     x: Pointer,
     grid: Grid,
@@ -314,4 +321,4 @@ def _transform_inputs(
         corner, pixels = _locate(x, grid, first + t, grid.side + size - 1, blank, tables)
         for channel in range(0, grid.channels, lanes(x)):
             c = min(channel, grid.channels - lanes(x))
-            transforms.inputs(size, at(corner, c), pixels, at(out[0], t * stride + c), out[1])
+            transforms.inputs(form, at(corner, c), pixels, at(out[0], t * stride + c), out[1])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import minidl as md
 from minidl_kernels import Window, get_backend, threads
 from minidl_kernels.cpu import choice, direct, sparse, winograd
+from minidl_kernels.cpu.transforms import KERNEL_SIZES, tile_sides
 from tests.kernels.cpu import checks
 from tests.kernels.cpu.guards import guarding
 
@@ -67,15 +68,17 @@ def test_implicit_im2col(shape, filters, window, groups, side):
                 checks.check_block(draw, direct, shape, filters, window, pool, groups)
 
 
-@pytest.mark.parametrize("size", range(2, 8))
+@pytest.mark.parametrize("size, tile", [(k, n) for k in KERNEL_SIZES for n in tile_sides(k)])
+@settings(max_examples=12)
 @given(images(16), st.integers(16, 70), pairs(0, 7), pairs(0, 7), sides)
-def test_winograd(size, shape, filters, before, after, side):
+def test_winograd(monkeypatch, size, tile, shape, filters, before, after, side):
+    monkeypatch.setattr(winograd, "best_tile", lambda *_: (0, tile))
     window = Window((size, size), before=before, after=after)
     assume(fits(window, shape))
     with guarding(side) as draw:
         checks.check_convolution(draw, winograd, shape, filters, window)
         for pool in (Window((n, n), (n, n)) for n in (2, 3, 4)):
-            if winograd.can_pool(window, pool) and fits(pool, window.output_shape(shape, 1)):
+            if tile % pool.size[0] == 0 and fits(pool, window.output_shape(shape, 1)):
                 checks.check_block(draw, winograd, shape, filters, window, pool)
 
 
