@@ -1,5 +1,6 @@
 """The geometry that convolution and pooling share."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 Pair = tuple[int, int]
@@ -27,6 +28,7 @@ class Window(NamedTuple):
         padded = self.before[axis] + length + self.after[axis]
         return (padded - self.span(axis)) // self.stride[axis] + 1
 
+    @lru_cache(maxsize=1024)  # noqa: B019 (windows are small values, asked again at every step)
     def output_shape(self, image_shape: tuple[int, ...], channels: int) -> tuple[int, ...]:
         batch, height, width, _ = image_shape
         return batch, self.positions(height, 0), self.positions(width, 1), channels

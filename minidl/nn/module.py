@@ -60,7 +60,8 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        inputs = tuple(map(self._as_input, inputs))
+        if self.input_shape or len(inputs) != 1 or not isinstance(inputs[0], Tensor):
+            inputs = tuple(map(self._as_input, inputs))
         try:
             if _thread.observer is None:
                 return self.forward(*inputs, **options)
