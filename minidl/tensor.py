@@ -1,11 +1,13 @@
 """Tensor: an array that remembers how it was computed."""
 
 import copy
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from minidl import autograd, operators
@@ -254,6 +256,7 @@ class Tensor(Storage):
         return apply(operators.Max(axis, keepdims), self)
 
     def argmax(self, axis: int | None = None) -> "Tensor":
+        axis = None if axis is None else normalize_axis_index(operator.index(axis), self.ndim)
         return adopt(self.backend.xp.asarray(self.array.argmax(axis)), self.device)
 
     # Rearranging

@@ -55,6 +55,8 @@ class CudaBackend(Backend):
     # Memory
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
+        if math.prod(shape) >= 2**59:  # CuPy's count of bytes would wrap round, and look small
+            raise MemoryError(f"an array of shape {shape} does not fit in any memory")
         return self.gpu.empty(shape, dtype)
 
     def upload(self, values: Array, dtype: DTypeLike) -> Array:
