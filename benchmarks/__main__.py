@@ -53,17 +53,15 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     option("--json", type=Path, default=Path("out/benchmarks.json"), help="rows are added to it")
     args = parser.parse_args(argv)
 
-    on_gpu = args.device == "cuda"
-    offered = ON_GPU if on_gpu else tuple(SECTIONS)
+    offered = ON_GPU if args.device == "cuda" else tuple(SECTIONS)
     if unknown := [name for name in args.sections if name not in offered]:
         parser.error(f"no section {unknown[0]} on {args.device}; choose from {', '.join(offered)}")
     args.sections = args.sections or offered
-    args.contenders = args.contenders or [
-        name for name, c in CONTENDERS.items() if not (on_gpu and (c.frozen or "keras" in name))
-    ]
-    if on_gpu and any("keras" in name for name in args.contenders):
-        parser.error("Keras is timed on the CPU only")
+    suitable = [name for name, c in CONTENDERS.items() if args.device in c.devices]
+    args.contenders = args.contenders or suitable
     for name in args.contenders:
+        if name not in suitable:
+            parser.error(f"{name} is not timed on {args.device}; choose from {', '.join(suitable)}")
         if not find_spec(CONTENDERS[name].framework):
             parser.error(f"{name} is not installed: pip install '.[bench]', or pass --contenders")
     return args

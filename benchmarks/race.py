@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, PEERS
 from benchmarks.tasks import Settings, Task
 from benchmarks.worker import Worker, sample
 
@@ -80,7 +80,7 @@ def disagreement(task: Task, ours: list[np.ndarray], theirs: list[np.ndarray]) -
 
 def hopeless(name: str, times: dict[str, float]) -> bool:
     """Whether a peer is too slow to become the baseline, and too costly to time again."""
-    peers = {n: seconds for n, seconds in times.items() if n in CONTENDERS and n != "minidl"}
+    peers = {n: seconds for n, seconds in times.items() if n in PEERS}
     return name in peers and peers[name] > max(3 * min(peers.values()), 1.0)
 
 
@@ -154,7 +154,7 @@ class Arena:
         plain = task.network.without_dropout() if task.kind == "train" else task.network
         evidence = self.prepare(row, names, replace(task, network=plain))
         if len(evidence) > 1:
-            reference = next(found for name, found in evidence.items() if name != "minidl")
+            reference = evidence[min(evidence, key=lambda name: name not in PEERS)]
             row.errors = each(row, names, lambda n: disagreement(task, evidence[n], reference))
         if plain != task.network:
             self.prepare(row, names, task)

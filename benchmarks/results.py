@@ -4,13 +4,15 @@ import json
 import os
 import platform
 import statistics
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, PEERS
 
 Record = dict[str, Any]  # a Row, with the section and settings that it was measured under
+EAGER = [name for name in PEERS if not CONTENDERS[name].captured]
 GROUP = ("section", "seed", "device", "threads", "avx2")
 
 
@@ -50,13 +52,13 @@ def add(results: dict[str, Any], record: Record, path: Path) -> None:
     path.write_text(json.dumps(results, indent=1) + "\n")
 
 
-def ratio(record: Record) -> float | None:
+def ratio(record: Record, peers: Sequence[str] = PEERS) -> float | None:
     """The best peer's value over minidl's: above 1, minidl is ahead."""
     values = record["values"]
-    peers = [values[name] for name in values if name in CONTENDERS and name != "minidl"]
+    theirs = [values[name] for name in values if name in peers]
     if "by hand" in values and "through fit" in values:
         return float(values["through fit"] / values["by hand"])
-    return min(peers) / values["minidl"] if peers and "minidl" in values else None
+    return min(theirs) / values["minidl"] if theirs and "minidl" in values else None
 
 
 def mean_and_worst(records: list[Record]) -> tuple[float, float] | None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from benchmarks.networks import Array, Network
 
+WARM_UP = 3  # steps before a graph is in use. They are undone, so the checked step is a replay
+
 
 @dataclass(frozen=True)
 class Task:
@@ -28,6 +30,7 @@ class Settings:
     device: str = "cpu"
     tuned: bool = False
     frozen: bool = False
+    captured: bool = False
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,10 @@ class Worker:
                 stdout=self.log,
                 stderr=self.log,
             )
-        settings = replace(settings, tuned=contender.tuned, frozen=contender.frozen)
+        captured = contender.captured and settings.device != "cpu"
+        settings = replace(
+            settings, tuned=contender.tuned, frozen=contender.frozen, captured=captured
+        )
         self.connection.send((contender.framework, settings))
 
     def ask(self, request: str, *arguments: Any) -> Any:

@@ -2,8 +2,9 @@
 
 from minidl import data, explain, models, nn, optim, plots, training
 from minidl.autograd import no_grad
+from minidl.capturing import capture
 from minidl.devices import set_threads, use_backend
-from minidl.errors import ShapeError
+from minidl.errors import CaptureError, ShapeError
 from minidl.exchange import from_dlpack
 from minidl.function import Function
 from minidl.gradcheck import gradcheck
@@ -21,12 +22,14 @@ from minidl.tensor import Tensor
 from minidl.training import evaluate, fit, predict, profile, summary
 
 __all__ = [
+    "CaptureError",
     "Function",
     "ShapeError",
     "Tensor",
     "avg_pool2d",
     "batch_norm",
     "binary_cross_entropy",
+    "capture",
     "col2im",
     "concatenate",
     "conv2d",

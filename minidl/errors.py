@@ -13,6 +13,10 @@ class ShapeError(ValueError):
         return f"{place}: {super().__str__()}" if place else super().__str__()
 
 
+class CaptureError(RuntimeError):
+    """A step does something that a replay could not repeat."""
+
+
 class Foreign:
     """An attribute that another framework has. Setting it would otherwise do nothing, silently."""
 

@@ -7,14 +7,16 @@ applies to whole arrays or compiles into a single pass.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from minidl import replays
 from minidl.errors import Foreign, ShapeError
 from minidl.ops import fusion
 from minidl.tensor import Tensor, adopt, as_tensor
-from minidl_kernels import Array, Formula
+from minidl_kernels import Array, Backend, Formula, Update
 
 
 class Optimizer(ABC):
@@ -44,22 +46,32 @@ class Optimizer(ABC):
 
     def step(self) -> None:
         """Update every weight that has a gradient."""
-        _check(math.inf, lr=self.lr)
+        replays.every_time(lambda: _check(math.inf, lr=self.lr))
+        groups: dict[tuple[Backend, Any], dict[int, Update]] = {}  # a back end takes each at once
         for index, param in enumerate(self.params):
             if param.grad is not None:
-                grad = as_tensor(param.grad, like=param).to(param.device, dtype=param.dtype)
-                self._update(index, param, grad)
+                group = groups.setdefault((param.backend, param.dtype), {})
+                group[index] = self._prepare(index, param)
+        for (backend, _), group in groups.items():
+            shape, advance = (len(group), len(self.settings(1))), partial(self._advance, [*group])
+            settings = replays.fresh(backend, shape, np.float64, advance)
+            backend.update_all(self.rule, list(group.values()), settings)
+            for index, update in group.items():
+                self.params[index].replace(update.weight)
 
-    def _update(self, index: int, param: Tensor, grad: Tensor) -> None:
+    def _prepare(self, index: int, param: Tensor) -> Update:
+        grad = as_tensor(param.grad, like=param).to(param.device, dtype=param.dtype)
         if grad.shape != param.shape:
             raise ShapeError(
                 f"a weight of shape {param.shape} has a gradient of shape {grad.shape}"
             )
-        state, settings = self._state(index, param), self.settings(self.steps[index] + 1)
-        weight = param.own_storage()
-        fusion.update(self.rule, weight, grad, state, [float(s) for s in settings])
-        param.replace(weight)
-        self.steps[index] += 1
+        return Update(param.own_storage(), fusion.unmultiplied(grad), self._state(index, param))
+
+    def _advance(self, indices: list[int]) -> Array:
+        """Count a step for these weights, and give a row of settings for each."""
+        for index in indices:
+            self.steps[index] += 1
+        return np.array([self.settings(self.steps[index]) for index in indices], np.float64)
 
     def _state(self, index: int, param: Tensor) -> list[Array]:
         """Made on first use, and kept with the weight if that moves to another device."""

@@ -3,11 +3,13 @@
 import math
 import operator
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from minidl import replays
 from minidl.autograd import Pending
 from minidl.devices import backend_for
 from minidl.errors import ShapeError
@@ -21,21 +23,32 @@ class Storage:
 
     _value: Array | Pending
     device: Device
+    home: Callable[[], Any] = staticmethod(lambda: None)  # weakly, where captured steps keep it
 
     def __init__(self, values: Array, dtype: DTypeLike, device: Device) -> None:
         self._value, self.device = backend_for(device).upload(values, dtype), device
+        if replays.watchers:
+            replays.note(self, "made")
 
     @property
     def array(self) -> Array:
         """The device's own array, for ops to read."""
+        if replays.watchers:
+            replays.note(self, "read")
         value = self._value
         if isinstance(value, Pending):
             self._value = value = value.compute()
         return value
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether anybody else can see its array."""
+        at_home = (home := self.home()) is not None and home.array is self._value
+        return _references(self) > _UNSHARED + at_home
+
     def own_storage(self) -> Array:
         """Its array, safe to change in place: copied first if anybody else can see it."""
-        shared, array = _references(self) > _UNSHARED, self.array
+        shared, array = self.is_shared, self.array
         if shared or isinstance(array.base, type(array)) or not array.flags.c_contiguous:
             self._value = self.backend.empty(self.shape, self.dtype)
             self._value[...] = array

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from minidl import autograd, operators
+from minidl import autograd, operators, replays
 from minidl.autograd import Node, Op, Pending
 from minidl.devices import backend_for
 from minidl.errors import Foreign, ShapeError
@@ -152,6 +152,8 @@ class Tensor(Storage):
 
     def replace(self, array: Array, device: Device | None = None) -> None:
         """Make `array` this leaf's storage. Graphs that used the old values become stale."""
+        if replays.watchers:
+            replays.note(self, "written")
         self._value, self.device, self.probabilities = array, device or self.device, None
         if self.node is not None:
             self.node.fault = (
@@ -281,6 +283,8 @@ def adopt(value: Array | Pending, device: Device = "cpu") -> Tensor:
     """A tensor that holds `value` itself, uncopied. Nobody may write to it afterwards."""
     tensor = Tensor.__new__(Tensor)
     tensor._value, tensor.device = value, device
+    if replays.watchers:
+        replays.note(tensor, "made")
     return tensor
 
 

@@ -22,12 +22,12 @@ KERNELS = [
 ]
 ENGINE = [
     "errors randomness devices",
-    "autograd",
+    "autograd replays",
     "storage operators",
     "tensor",
     "ops function exchange",
     "nn optim data plots",
-    "models gradcheck",
+    "models gradcheck capturing",
     "saving",
     "training",
     "explain",

@@ -10,7 +10,7 @@ import numpy as np
 import minidl as md
 from benchmarks import breadth
 from benchmarks.networks import Array, Conv, Dense, Dropout, Layer, Network, Pool, Residual
-from benchmarks.tasks import Job, Settings, Task
+from benchmarks.tasks import WARM_UP, Job, Settings, Task
 from minidl import data, nn, optim
 
 version = metadata.version("minidl")
@@ -111,9 +111,9 @@ def optimizer_for(model: nn.Module, network: Network) -> Any:
     return rules[network.optimizer](model.parameters(), network.lr)
 
 
-def trainer(model: nn.Module, network: Network) -> Callable[..., md.Tensor]:
+def trainer(model: nn.Module, network: Network, optimizer: Any = None) -> Callable[..., md.Tensor]:
     """A function that takes one training step on (x, y), and returns the loss."""
-    optimizer, loss_of = optimizer_for(model, network), LOSSES[network.loss]
+    optimizer, loss_of = optimizer or optimizer_for(model, network), LOSSES[network.loss]
 
     def step(x: Any, y: Any) -> md.Tensor:
         optimizer.zero_grad()
@@ -125,6 +125,13 @@ def trainer(model: nn.Module, network: Network) -> Callable[..., md.Tensor]:
     return step
 
 
+def start_over(optimizer: Any) -> None:
+    optimizer.steps = [0] * len(optimizer.steps)
+    for slots in optimizer.state:
+        for slot, value in zip(slots, optimizer.initial_state):
+            slot.assign(np.full(slot.shape, value, slot.dtype))
+
+
 def reader(settings: Settings) -> Callable[[md.Tensor], Any]:
     """A function that makes a tensor compute its value, which minidl may put off until read."""
     return np.asarray if settings.device == "cpu" else lambda tensor: tensor.detach()
@@ -132,12 +139,19 @@ def reader(settings: Settings) -> Callable[[md.Tensor], Any]:
 
 def train(task: Task, settings: Settings) -> Job:
     model, weights, read = build(task, settings), task.weights, reader(settings)
-    step = trainer(model, task.network)
+    optimizer = optimizer_for(model, task.network)
+    step = trainer(model, task.network, optimizer)
     # Class numbers stay on the host, where the loss checks them.
     batches = [
         [md.Tensor(a, device=settings.device if a.dtype.kind == "f" else "cpu") for a in pair]
         for pair in task.batches
     ]
+    if settings.captured:
+        step = md.capture(step)
+        for _ in range(WARM_UP):
+            step(*batches[0])
+        assign(model, weights)
+        start_over(optimizer)
     parameters = model.parameters()
     return Job(
         lambda i: step(*batches[i % len(batches)]),
@@ -150,13 +164,16 @@ def train(task: Task, settings: Settings) -> Job:
 def infer(task: Task, settings: Settings) -> Job:
     model, read = build(task, settings).eval(), reader(settings)
     batches = [md.Tensor(x, device=settings.device) for x, _ in task.batches]
+    forward = md.capture(model) if settings.captured else model
 
     def step(i: int) -> md.Tensor:
         with md.no_grad():
-            scores = model(batches[i % len(batches)])
+            scores: md.Tensor = forward(batches[i % len(batches)])
         read(scores)
         return scores
 
+    for _ in range(WARM_UP * settings.captured):
+        step(0)
     return Job(step, lambda scores: [scores.numpy()])
 
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, random_split
 
 from benchmarks import breadth
 from benchmarks.networks import Array, Conv, Dense, Dropout, Layers, Pool, Residual, output_shape
-from benchmarks.tasks import Job, Settings, Task
+from benchmarks.tasks import WARM_UP, Job, Settings, Task
 
 version = torch.__version__
 
@@ -132,17 +132,21 @@ def assign(model: nn.Module, weights: list[Array]) -> None:
         as_ours(parameter).copy_(torch.from_numpy(values))
 
 
-def trainer(model: nn.Module, task: Task, settings: Settings) -> Callable[..., Tensor]:
-    """A function that takes one training step on (x, y), and returns the loss."""
-    parameters, lr, fused = list(model.parameters()), task.network.lr, settings.tuned or None
-    loss_of = LOSSES[task.network.loss]
-    optimizer = {
-        "sgd": lambda: torch.optim.SGD(parameters, lr, fused=fused),
-        "momentum": lambda: torch.optim.SGD(parameters, lr, momentum=0.9, fused=fused),
-        "adam": lambda: torch.optim.Adam(parameters, lr, fused=fused),
-        "rmsprop": lambda: torch.optim.RMSprop(parameters, lr, alpha=0.9, eps=1e-7),
-        "rprop": lambda: torch.optim.Rprop(parameters, lr, step_sizes=(1e-10, 0.1)),
+def optimizer_for(model: nn.Module, task: Task, settings: Settings) -> torch.optim.Optimizer:
+    given, fused = (list(model.parameters()), task.network.lr), settings.tuned or None
+    graph = {"capturable": settings.captured}
+    return {
+        "sgd": lambda: torch.optim.SGD(*given, fused=fused),
+        "momentum": lambda: torch.optim.SGD(*given, momentum=0.9, fused=fused),
+        "adam": lambda: torch.optim.Adam(*given, fused=fused, **graph),
+        "rmsprop": lambda: torch.optim.RMSprop(*given, alpha=0.9, eps=1e-7, **graph),
+        "rprop": lambda: torch.optim.Rprop(*given, step_sizes=(1e-10, 0.1), **graph),
     }[task.network.optimizer]()
+
+
+def trainer(model: nn.Module, task: Task, optimizer: Any) -> Callable[..., Tensor]:
+    """A function that takes one training step on (x, y), and returns the loss."""
+    loss_of = LOSSES[task.network.loss]
 
     def step(x: Tensor, y: Tensor) -> Tensor:
         optimizer.zero_grad()
@@ -154,10 +158,35 @@ def trainer(model: nn.Module, task: Task, settings: Settings) -> Callable[..., T
     return step
 
 
+def captured(function: Callable[..., Tensor], *example: Tensor) -> Callable[..., Tensor]:
+    """`function` as a CUDA graph, into whose inputs each call copies its own."""
+    inputs, graph, side = [x.clone() for x in example], torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(WARM_UP):
+            function(*inputs)
+    with torch.cuda.graph(graph):
+        output = function(*inputs)
+
+    def replay(*given: Tensor) -> Tensor:
+        for ours, x in zip(inputs, given):
+            ours.copy_(x)
+        graph.replay()
+        return output
+
+    return replay
+
+
 def train(task: Task, settings: Settings) -> Job:
     model, weights = build(task, settings), task.weights
-    step = trainer(model, task, settings)
+    optimizer = optimizer_for(model, task, settings)
+    step = trainer(model, task, optimizer)
     batches = [(tensor(x, settings), tensor(y, settings)) for x, y in task.batches]
+    if settings.captured:
+        step = captured(step, *batches[0])
+        assign(model, weights)
+        for name, slot in (pair for state in optimizer.state.values() for pair in state.items()):
+            slot.fill_(task.network.lr if name == "step_size" else 0)
     return Job(
         lambda i: step(*batches[i % len(batches)]),
         lambda loss: [loss.item(), *(as_ours(p).numpy(force=True) for p in model.parameters())],
@@ -183,6 +212,9 @@ def infer(task: Task, settings: Settings) -> Job:
             model = torch.jit.optimize_for_inference(torch.jit.script(model))
             for _ in range(2):  # TorchScript profiles its first calls, then optimises
                 model(batches[0])
+    if settings.captured:
+        with torch.no_grad():
+            model = captured(model, batches[0])
 
     def step(i: int) -> Tensor:
         with torch.inference_mode() if settings.tuned else torch.no_grad():
@@ -224,7 +256,7 @@ def epoch(step: Callable[..., Tensor], batches: Iterable[Any], settings: Setting
 
 def fit_arrays(task: Task, settings: Settings) -> Job:
     model = build(task, settings)
-    step = trainer(model, task, settings)
+    step = trainer(model, task, optimizer_for(model, task, settings))
     x, y = map(torch.from_numpy, task.batches[0])
 
     def shuffled() -> Iterator[tuple[Tensor, Tensor]]:
@@ -257,7 +289,7 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
 
 def fit_folder(task: Task, settings: Settings) -> Job:
     model = build(task, settings)
-    step = trainer(model, task, settings)
+    step = trainer(model, task, optimizer_for(model, task, settings))
     options = {"batch_size": task.batch_size, "num_workers": settings.threads * settings.tuned}
 
     def run(_: int) -> None:

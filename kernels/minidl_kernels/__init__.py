@@ -2,7 +2,16 @@
 
 from functools import cache
 
-from minidl_kernels.interface import Activation, Array, Backend, ConvBlock, Formula, Shape
+from minidl_kernels.interface import (
+    Activation,
+    Array,
+    Backend,
+    ConvBlock,
+    Formula,
+    Graph,
+    Shape,
+    Update,
+)
 from minidl_kernels.window import Pair, Window
 
 __all__ = [
@@ -11,8 +20,10 @@ __all__ = [
     "Backend",
     "ConvBlock",
     "Formula",
+    "Graph",
     "Pair",
     "Shape",
+    "Update",
     "Window",
     "get_backend",
 ]

@@ -7,6 +7,7 @@ floats of one call share a type. Inputs may be strided views and are never writt
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -43,6 +44,29 @@ class ConvBlock(NamedTuple):
     pool: Window | None
 
 
+class Update(NamedTuple):
+    """One weight's share of an optimizer's step."""
+
+    weight: Array
+    grad: Array | tuple[Array, Array]  # or its factors: see `Backend.update_from_factors`
+    state: Sequence[Array]
+
+
+class Graph(ABC):
+    """Work that a device writes down once, and can then repeat on the same arrays."""
+
+    @abstractmethod
+    def recording(self) -> AbstractContextManager[None]:
+        """Meanwhile nothing is computed. New arrays are scratch space, which each launch reuses."""
+
+    @abstractmethod
+    def paused(self) -> AbstractContextManager[None]:
+        """Work as usual for a moment, in the middle of recording."""
+
+    @abstractmethod
+    def launch(self) -> None: ...
+
+
 @cache
 def flushing(rule: Formula) -> Formula:
     """An update rule that also zeroes any state smaller than one last argument.
@@ -61,6 +85,7 @@ class Backend(ABC):
     device = "cpu"
     xp: ModuleType = np  # the namespace of its arrays
     fuses = False  # whether the fused kernels below are worth calling
+    captures = False  # whether it has graphs
 
     def describe(self) -> dict[str, str]:
         """The hardware and libraries that it runs on."""
@@ -71,6 +96,9 @@ class Backend(ABC):
         start = time.perf_counter()
         work()
         return time.perf_counter() - start
+
+    def graph(self) -> Graph:
+        raise NotImplementedError(f"the {self.device} device has no graphs")
 
     # Memory
 
@@ -87,6 +115,10 @@ class Backend(ABC):
         out = self.empty(values.shape, dtype)
         out[...] = values
         return out
+
+    def overwrite(self, array: Array, values: Array) -> None:
+        """`upload`, into a C-ordered array that exists."""
+        array[...] = values
 
     def download(self, array: Array) -> Array:
         """As a NumPy array, which may share memory with `array`."""
@@ -111,6 +143,16 @@ class Backend(ABC):
         """`formula` of broadcast operands."""
         result: Array = self.xp.asarray(formula(*operands))
         return result
+
+    @np.errstate(all="ignore")
+    def map_all(
+        self, formula: Formula, *operands: Array | float, into: Sequence[Array] = ()
+    ) -> Sequence[Array]:
+        """Several results from a few small arrays. They may go `into` C-ordered operands."""
+        results: Sequence[Array] = formula(*operands)
+        for array, result in zip(into, results):
+            array[...] = result
+        return into or results
 
     def sum(self, x: Array, axes: Shape) -> Array:
         """The sum over `axes`, which stay in the shape with length 1."""
@@ -161,9 +203,20 @@ class Backend(ABC):
         for old, new in zip([weight, *state], results):
             old[...] = new
 
+    def update_all(self, rule: Formula, changes: Sequence[Update], settings: Array) -> None:
+        """Update weights of one type. `settings` has a row of float64 for each."""
+        for (weight, grad, state), row in zip(changes, settings.tolist()):
+            if isinstance(grad, tuple):
+                self.update_from_factors(rule, weight, grad, state, row)
+            else:
+                self.update(rule, weight, grad, state, row)
+
     @abstractmethod
-    def dropout(self, x: Array, rate: float, key: int) -> Array:
-        """Zero the elements that `noise.is_kept` rejects, and scale the rest by 1 / (1 - rate)."""
+    def dropout(self, x: Array, rate: float, key: Array) -> Array:
+        """Zero the elements that `noise.is_kept` rejects, and scale the rest by 1 / (1 - rate).
+
+        `key` holds one uint64.
+        """
 
     # Products
 

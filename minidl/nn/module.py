@@ -39,6 +39,10 @@ def observe(observer: Observer | None) -> Iterator[None]:
         _thread.observer = previous
 
 
+def is_observed() -> bool:
+    return _thread.observer is not None
+
+
 class Module:
     """Subclass it, keep layers and tensors as attributes, and write `forward`."""
 

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from minidl import randomness
+import numpy as np
+
+from minidl import randomness, replays
 from minidl.autograd import Gradients, Op
 from minidl.tensor import Tensor, apply, as_tensor
 from minidl_kernels import Array
@@ -14,13 +16,18 @@ class Dropout(Op):
     mixes = True
 
     def __init__(self, rate: float) -> None:
-        self.rate, self.key = rate, randomness.new_key()
+        self.rate = rate
 
     def forward(self, x: Array) -> Array:
+        self.key = replays.fresh(self.backend, (1,), np.uint64, _new_key)
         return self.backend.dropout(x, self.rate, self.key)
 
     def backward(self, grad: Array) -> Gradients:
-        return [self.forward(grad)]
+        return [self.backend.dropout(grad, self.rate, self.key)]
+
+
+def _new_key() -> Array:
+    return np.array([randomness.new_key()], np.uint64)
 
 
 def check_rate(rate: float) -> float:

@@ -128,9 +128,6 @@ def transposed_product(backend: Backend, x: Array, grad: Array) -> Array | Pendi
     return product if backend.fuses and smaller else product.compute()
 
 
-def update(rule: Any, weight: Array, grad: Tensor, *rest: Any) -> None:
-    """`Backend.update`, without ever storing a gradient that is still in factors."""
-    if isinstance(grad._value, Factors):
-        grad.backend.update_from_factors(rule, weight, grad._value.pair, *rest)
-    else:
-        grad.backend.update(rule, weight, grad.array, *rest)
+def unmultiplied(grad: Tensor) -> Array | tuple[Array, Array]:
+    """A gradient for `Backend.update_all`, which need never store one that is still in factors."""
+    return grad._value.pair if isinstance(grad._value, Factors) else grad.array

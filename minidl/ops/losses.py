@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from minidl import replays
 from minidl.autograd import Gradients, Op
 from minidl.errors import ShapeError
 from minidl.ops.activations import logistic
 from minidl.ops.logits import OnLogits, apply_loss, behind
-from minidl.tensor import Tensor, as_tensor
+from minidl.tensor import Tensor, adopt, as_tensor
 from minidl_kernels import Array, Shape
 
 
@@ -88,11 +89,8 @@ def cross_entropy(scores: Any, labels: Any) -> Tensor:
             "for a single output use binary_cross_entropy"
         )
     if given.shape != logits.shape:
-        return apply_loss(CrossEntropy(), scores, logits, _one_hot(given, logits.shape))
-    wrong = (given < 0).any(-1) | ~(abs(given.sum(-1) - 1) < 1e-3)
-    if wrong.any():
-        row = np.argmax(wrong)
-        raise ValueError(f"row {row} of the labels is not one-hot, nor probabilities that sum to 1")
+        return apply_loss(CrossEntropy(), scores, logits, _one_hot_beside(given, logits))
+    replays.every_time(lambda: _check_rows(np.asarray(given)))
     return apply_loss(CrossEntropy(), scores, logits, _beside(labels, logits))
 
 
@@ -101,9 +99,7 @@ def binary_cross_entropy(scores: Any, labels: Any) -> Tensor:
     scores, given = _in_order(scores, labels)
     logits = behind(scores, "sigmoid")
     _check_same_shape(logits.shape, given.shape)
-    wrong = ~((given >= 0) & (given <= 1))
-    if wrong.any():
-        raise ValueError(f"label {given[wrong][0]} is not between 0 and 1; there are two classes")
+    replays.every_time(lambda: _check_between(np.asarray(given)))
     targets = _beside(labels, logits).reshape(logits.shape)
     return apply_loss(BinaryCrossEntropy(), scores, logits, targets)
 
@@ -114,6 +110,19 @@ def mse(a: Any, b: Any) -> Tensor:
     b = _beside(b, a)
     _check_same_shape(a.shape, b.shape)
     return ((a - b.reshape(a.shape)) ** 2).mean()  # type: ignore[no-any-return]
+
+
+def _check_rows(labels: Array) -> None:
+    wrong = (labels < 0).any(-1) | ~(abs(labels.sum(-1) - 1) < 1e-3)
+    if wrong.any():
+        row = np.argmax(wrong)
+        raise ValueError(f"row {row} of the labels is not one-hot, nor probabilities that sum to 1")
+
+
+def _check_between(labels: Array) -> None:
+    wrong = ~((labels >= 0) & (labels <= 1))
+    if wrong.any():
+        raise ValueError(f"label {labels[wrong][0]} is not between 0 and 1; there are two classes")
 
 
 def _check_same_shape(a: Shape, b: Shape) -> None:
@@ -129,14 +138,14 @@ def _batch(scores: Any) -> Tensor:
     return batch
 
 
-def _in_order(scores: Any, labels: Any) -> tuple[Tensor, Array]:
+def _in_order(scores: Any, labels: Any) -> tuple[Tensor, Tensor | Array]:
     """Keras takes the labels first, and that order would give a plausible number here too."""
     scores = _batch(scores)
     predicted = isinstance(labels, Tensor) and labels.probabilities
     plain = not (scores.probabilities or scores.requires_grad)
     if predicted and plain and scores.numpy().any() and np.isin(scores.numpy(), (0, 1)).all():
         raise ValueError("the arguments are swapped: give the scores, then the labels")
-    return scores, _numbers(labels)
+    return scores, labels if isinstance(labels, Tensor) else _numbers(labels)
 
 
 def _numbers(labels: Any) -> Array:
@@ -151,9 +160,16 @@ def _beside(labels: Any, scores: Tensor) -> Tensor:
     return as_tensor(labels, like=scores).to(scores.device)
 
 
-def _one_hot(labels: Array, shape: Shape) -> Array:
+def _one_hot_beside(labels: Tensor | Array, logits: Tensor) -> Tensor:
+    shape = logits.shape
     if labels.shape not in (shape[:-1], (*shape[:-1], 1)):
         raise ShapeError(f"scores {shape} need labels of shape {shape[:-1]}, got {labels.shape}")
+    dtype = logits.dtype if logits.dtype.kind == "f" else np.float32
+    rows = replays.fresh(logits.backend, shape, dtype, lambda: _one_hot(np.asarray(labels), shape))
+    return adopt(rows, logits.device)
+
+
+def _one_hot(labels: Array, shape: Shape) -> Array:
     rows = labels.reshape(*shape[:-1], 1) == np.arange(shape[-1])
     if np.count_nonzero(rows) != labels.size:
         label = labels.reshape(-1)[np.argmin(rows.any(-1))]

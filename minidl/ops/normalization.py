@@ -34,6 +34,20 @@ def _formulas(activation: Activation) -> tuple[Formula, Formula, Formula]:
     return output, sums, input_grad
 
 
+def _scaling(variance: Any, eps: Any, weight: Any) -> Any:
+    deviation = np.sqrt(variance + eps)
+    return deviation, weight / deviation
+
+
+def _corrections(bias_grad: Any, moment: Any, deviation: Any, share: Any) -> Any:
+    weight_grad = moment / deviation
+    return weight_grad, bias_grad * share, weight_grad / deviation * share
+
+
+def _moved(old_mean: Any, old_var: Any, mean: Any, var: Any, unbias: Any, momentum: Any) -> Any:
+    return old_mean + momentum * (mean - old_mean), old_var + momentum * (var * unbias - old_var)
+
+
 class BatchNorm(Op):
     activation = NOTHING
 
@@ -41,19 +55,20 @@ class BatchNorm(Op):
         self.mean, self.variance, self.eps, self.from_batch = mean, variance, eps, from_batch
 
     def forward(self, x: Array, weight: Array, bias: Array) -> Array:
-        self.deviation = np.sqrt(self.variance.astype(x.dtype, copy=False) + self.eps)
-        self.operands = x, self.mean.astype(x.dtype, copy=False), weight / self.deviation, bias
+        mean, variance = (a.astype(x.dtype, copy=False) for a in (self.mean, self.variance))
+        self.deviation, scale = self.backend.map_all(_scaling, variance, self.eps, weight)
+        self.operands = x, mean, scale, bias
         return self.backend.map(_formulas(self.activation)[0], *self.operands)
 
     def backward(self, grad: Array) -> Gradients:
         _, sums, input_grad = _formulas(self.activation)
         bias_grad, moment = self.backend.channel_sums(sums, grad, *self.operands)
-        weight_grad = moment / self.deviation
-        if not self.needs[0]:
-            return [None, weight_grad, bias_grad]
         # Every value also moved the batch's mean and variance, and through them every output.
         share = grad.shape[-1] / grad.size if self.from_batch else 0.0
-        offset, slope = bias_grad * share, weight_grad / self.deviation * share
+        totals = bias_grad, moment, self.deviation, share
+        weight_grad, offset, slope = self.backend.map_all(_corrections, *totals)
+        if not self.needs[0]:
+            return [None, weight_grad, bias_grad]
         dx = self.backend.map(input_grad, grad, *self.operands, offset, slope)
         return [dx, weight_grad, bias_grad]
 
@@ -113,7 +128,10 @@ def _batch_statistics(x: Tensor, running: list[Tensor], momentum: float) -> tupl
     if count < 2:
         raise ShapeError(f"batch statistics need several values per channel, got shape {x.shape}")
     mean, variance = x.backend.moments(x.array)
-    for average, latest in zip(running, (mean, variance * (count / (count - 1)))):
-        moved = average.array + momentum * (latest - average.array)
-        average.replace(moved.astype(average.dtype, copy=False))
+    if running:
+        averages = [average.own_storage() for average in running]
+        latest = mean, variance, count / (count - 1), momentum
+        x.backend.map_all(_moved, *averages, *latest, into=averages)
+        for average, array in zip(running, averages):
+            average.replace(array)
     return mean, variance

@@ -64,7 +64,7 @@ def measure(model: Module, dataset: Dataset, task: Task, batch_size: int) -> Eva
     with model.evaluating():
         for x, y in batches(dataset, batch_size, device=model.device):
             output = run_model(model, x)
-            tally.add(task.loss(output, y), output, y)
+            tally.add(task.score(output, y), output, y)
             del x, output  # their memory serves the next batch
     tally.read()
     confusion = tally.confusion if task.classes else None

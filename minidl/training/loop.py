@@ -22,6 +22,7 @@ from minidl.training.evaluation import measure
 from minidl.training.history import History
 from minidl.training.metrics import Tally
 from minidl.training.schedules import Schedule
+from minidl.training.step import Step
 from minidl.training.task import (
     Loss,
     Task,
@@ -55,12 +56,14 @@ def fit(
     callbacks: Sequence[Callback | Callable[[Run], object]] = (),
     checkpoint: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    capture: bool | None = None,
     verbose: bool | None = None,
 ) -> History:
     """Train `model` in place. The defaults are Adam, and the loss that suits outputs and labels.
 
     `patience` turns on early stopping. `checkpoint` is a file written after each epoch, from which
     `resume=True` carries on exactly. Ctrl-C ends the run and keeps the model trained so far.
+    On a GPU, `capture` replays each step as a graph; by default, if all its parts are minidl's own.
     """
     epochs, batch_size = whole(epochs, "epochs"), whole(batch_size, "batch_size")
     hooks = [hook if isinstance(hook, Callback) else EachEpoch(hook) for hook in callbacks]
@@ -70,7 +73,8 @@ def fit(
         hooks.append(EarlyStopping(patience))
     dataset, held_out, task = _prepare(model, train, validation, loss)
     run = Run(model, _checked(optimizer, model), hooks, History(), randomness.new_key())
-    loop = _Loop(run, task, dataset, held_out, batch_size, shuffle, steps_per_epoch, verbose)
+    step = Step(run, task, capture)
+    loop = _Loop(run, step, dataset, held_out, batch_size, shuffle, steps_per_epoch, verbose)
     if checkpoint is not None:
         loop.checkpoint = Checkpoint(checkpoint, run, loop.settings())
         loop.checkpoint.open(resume)
@@ -96,7 +100,7 @@ def fit(
 @dataclass
 class _Loop:
     run: Run
-    task: Task
+    take_step: Step
     dataset: Dataset
     validation: Dataset | None
     batch_size: int
@@ -109,7 +113,7 @@ class _Loop:
         self.per_pass = _steps_per_pass(self.run.model, len(self.dataset), self.batch_size)
         given = self.steps_per_epoch
         self.steps = self.per_pass if given is None else whole(given, "steps_per_epoch")
-        self.weights = [*self.run.model.parameters(), *self.run.optimizer.params]
+        self.task = self.take_step.task
         self.interrupts = progress.Interrupts()
 
     def settings(self) -> dict[str, object]:
@@ -124,7 +128,7 @@ class _Loop:
 
     def train(self, epochs: int, schedule: Schedule | None) -> None:
         run, history = self.run, self.run.history
-        self.forget_gradients()
+        self.take_step.forget_gradients()
         with closing(self.endless_batches()) as stream, self.interrupts.listening():
             while history.epochs < epochs and not history.stopped:
                 started = time.perf_counter()
@@ -153,27 +157,11 @@ class _Loop:
 
     def step(self, stream: Iterator[Batch], tally: Tally) -> None:
         run = self.run
-        try:
-            self.backward(*next(stream), tally)
-            for hook in run.callbacks:
-                hook.after_backward(run)
-            run.optimizer.step()
-        finally:
-            self.forget_gradients()
+        x, y = next(stream)
+        tally.add(*self.take_step(x, y), y)
         run.step += 1
         for hook in run.callbacks:
             hook.after_step(run)
-
-    def backward(self, x: Tensor, y: Tensor, tally: Tally) -> None:
-        """A function of its own, so that the step's tensors are gone when it returns."""
-        output = self.run.model(x)
-        loss = self.task.loss(output, y)
-        tally.add(loss, output, y)
-        loss.backward()
-
-    def forget_gradients(self) -> None:
-        for weight in self.weights:
-            weight.grad = None
 
     def finish_epoch(self, tally: Tally, started: float, epochs: int) -> None:
         run, history = self.run, self.run.history

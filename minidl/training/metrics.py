@@ -24,8 +24,6 @@ class Tally:
         self.truth: list[Array] = []
 
     def add(self, loss: Tensor, output: Tensor, labels: Tensor) -> None:
-        if not isinstance(loss, Tensor) or loss.size != 1:
-            raise TypeError("the loss function must return a tensor of one number, the mean")
         self.backend = output.backend
         self.losses.append(loss.array.reshape(1))
         self.sizes.append(len(output))

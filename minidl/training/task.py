@@ -20,6 +20,12 @@ class Task(NamedTuple):
     loss: Loss
     classes: int | None  # None where accuracy means nothing, as in regression
 
+    def score(self, output: Tensor, labels: Tensor) -> Tensor:
+        loss = self.loss(output, labels)
+        if not isinstance(loss, Tensor) or loss.size != 1:
+            raise TypeError("the loss function must return a tensor of one number, the mean")
+        return loss
+
 
 def trial_output(model: Module, dataset: Dataset) -> Tensor:
     """The output for one sample. Getting it builds any layer that has no weights yet."""

@@ -85,8 +85,8 @@ class Im2colBackend(ReferenceBackend):
     ) -> None:
         _update(flushing(rule), weight, [grad], state, settings)
 
-    def dropout(self, x: Array, rate: float, key: int) -> Array:
-        return dropout(x, rate, key)
+    def dropout(self, x: Array, rate: float, key: Array) -> Array:
+        return dropout(x, rate, key.item())
 
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         return dense.matmul(a, b, _plain(bias))

@@ -1,18 +1,22 @@
-"""Convolution as in the reference: our kernels copy the patches, and cuBLAS multiplies them.
+"""Convolution and its gradients as matrix products, with no im2col matrix in memory.
 
-The whole im2col matrix can be far larger than the images, so it is made a part at a time.
+The one exception is the input's gradient at a stride above 1. Most taps then miss a pixel, so it
+is cheaper to multiply first and let col2im collect, a part of the matrix at a time.
 """
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
-from minidl_kernels.cuda.launch import Gpu, Kernel, geometry
-from minidl_kernels.interface import Array, Shape
+from minidl_kernels.cuda import factors, product
+from minidl_kernels.cuda.launch import Gpu, Kernel, width_for
+from minidl_kernels.cuda.product import Product
+from minidl_kernels.cuda.structs import divisor, geometry
+from minidl_kernels.interface import Activation, Array, Shape
 from minidl_kernels.window import Window
 
 WORKSPACE = 256 << 20  # bytes of the im2col matrix that exist at once
-IM2COL, COL2IM = Kernel("convolution", "im2col"), Kernel("convolution", "col2im")
 
 
 class Part(NamedTuple):
@@ -43,65 +47,79 @@ def parts(x_shape: Shape, window: Window, itemsize: int) -> Iterator[Part]:
             yield Part(slice(image, image + images), row - start, rows)
 
 
-def im2col(gpu: Gpu, x: Array, window: Window, groups: int, part: Part) -> Array:
-    """(groups, rows, taps * channels / groups)"""
-    columns = gpu.empty((groups, part.length, window.taps * x.shape[3] // groups), x.dtype)
-    where = geometry(x.shape, window), groups, part.first, part.length
-    gpu.launch(IM2COL, x.dtype, columns.size, columns, x[part.images], *where)
+def im2col(gpu: Gpu, x: Array, window: Window) -> Array:
+    columns = gpu.empty((whole(x.shape, window).length, window.taps * x.shape[3]), x.dtype)
+    kernel, where = (
+        Kernel("convolution", "im2col", width_for(x.shape[3])),
+        geometry(x.shape, window),
+    )
+    gpu.each(kernel, x.dtype, columns.size, columns, x, where, divisor(window.taps))
     return columns
 
 
 def col2im(gpu: Gpu, x: Array, columns: Array, window: Window, groups: int, part: Part) -> None:
     """Write into `x`. The pieces of an image must come in order."""
-    images, where = x[part.images], (geometry(x.shape, window), groups, part.first, part.length)
-    gpu.launch(COL2IM, x.dtype, images.size, images, columns, *where)
+    images, each = x[part.images], x.shape[3] // groups
+    where = geometry(x.shape, window), divisor(each), part.first, part.length
+    kernel = Kernel("convolution", "col2im", width_for(each))
+    gpu.each(kernel, x.dtype, images.size, images, columns, *where)
 
 
-def forward(gpu: Gpu, x: Array, w: Array, window: Window, groups: int) -> Array:
-    x, y = gpu.contiguous(x), gpu.empty(window.output_shape(x.shape, w.shape[3]), x.dtype)
-    filters, outputs = _matrices(w, groups), _matrices(y, groups)
-    for part in parts(x.shape, window, x.itemsize):
-        _multiply(gpu, im2col(gpu, x, window, groups, part), filters, outputs[:, part.rows])
-    return y
+def forward(
+    gpu: Gpu,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    window: Window,
+    groups: int,
+    activation: Activation,
+) -> Array:
+    shape, job = (
+        window.output_shape(x.shape, w.shape[3]),
+        _forward(x.shape, w.shape, window, groups),
+    )
+    return product.run(gpu, job, shape, (x, w), bias, activation)
 
 
 def input_grad(
     gpu: Gpu, grad: Array, w: Array, x_shape: Shape, window: Window, groups: int
 ) -> Array:
-    dx = gpu.empty(x_shape, grad.dtype)
-    grads, filters = _matrices(grad, groups), _matrices(w, groups).swapaxes(1, 2)
+    if window.stride == (1, 1):
+        return product.run(gpu, _backward(x_shape, w.shape, window, groups), x_shape, (grad, w))
+    dx, grads = gpu.empty(x_shape, grad.dtype), grad.reshape(-1, w.shape[3])
     for part in parts(x_shape, window, grad.itemsize):
-        columns = gpu.empty((groups, part.length, filters.shape[2]), grad.dtype)
-        _multiply(gpu, grads[:, part.rows], filters, columns)
-        col2im(gpu, dx, columns, window, groups, part)
-        del columns  # so that the next part can have its memory
+        job, shape = (
+            _to_columns(part.length, w.shape, groups),
+            (part.length, window.taps * x_shape[3]),
+        )
+        col2im(gpu, dx, product.run(gpu, job, shape, (grads[part.rows], w)), window, groups, part)
     return dx
 
 
 def weight_grad(gpu: Gpu, grad: Array, x: Array, window: Window, groups: int) -> Array:
-    x, grads = gpu.contiguous(x), _matrices(grad, groups)
-    dw = gpu.empty((*window.size, x.shape[3] // groups, grad.shape[3]), x.dtype)
-    if not x.size:
-        dw.fill(0)
-    for number, part in enumerate(parts(x.shape, window, x.itemsize)):
-        share = gpu.empty(dw.shape, dw.dtype) if number else dw
-        columns = im2col(gpu, x, window, groups, part).swapaxes(1, 2)
-        _multiply(gpu, columns, grads[:, part.rows], _matrices(share, groups))
-        del columns
-        if number:
-            dw += share
-    return dw
+    shape = *window.size, x.shape[3] // groups, grad.shape[3]
+    return product.run(gpu, _to_weights(x.shape, shape, window, groups), shape, (x, grad))
 
 
-def _matrices(array: Array, groups: int) -> Array:
-    """(groups, rows, last axis / groups): a view, if the array is contiguous."""
-    rows = math.prod(array.shape[:3])
-    return array.reshape(rows, groups, array.shape[3] // groups).swapaxes(0, 1)
+@lru_cache(maxsize=1024)
+def _forward(x_shape: Shape, w_shape: Shape, window: Window, groups: int) -> Product:
+    patches = factors.patches(x_shape, window, groups)
+    return Product(patches, factors.matrix(patches.columns, w_shape[3], groups), groups)
 
 
-def _multiply(gpu: Gpu, a: Array, b: Array, out: Array) -> None:
-    """Each group's product."""
-    if len(out) == 1:
-        gpu.cupy.dot(a[0], b[0], out=out[0])
-    else:
-        out[...] = a @ b
+@lru_cache(maxsize=1024)
+def _backward(x_shape: Shape, w_shape: Shape, window: Window, groups: int) -> Product:
+    grads = factors.flipped_patches(x_shape, w_shape[3], window, groups)
+    return Product(grads, factors.filters_by_channel(w_shape, groups).T, groups)
+
+
+@lru_cache(maxsize=1024)
+def _to_columns(rows: int, w_shape: Shape, groups: int) -> Product:
+    weights = factors.matrix(math.prod(w_shape[:3]), w_shape[3], groups)
+    return Product(factors.pixels(rows, w_shape[3], groups), weights.T, groups)
+
+
+@lru_cache(maxsize=1024)
+def _to_weights(x_shape: Shape, w_shape: Shape, window: Window, groups: int) -> Product:
+    patches = factors.patches(x_shape, window, groups)
+    return Product(patches.T, factors.matrix(patches.rows, w_shape[3], groups), groups)

@@ -3,100 +3,110 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidl_kernels.cuda import formulas
-from minidl_kernels.cuda.launch import Gpu, Kernel
+from minidl_kernels.cuda.launch import Gpu, Kernel, width_for
+from minidl_kernels.cuda.structs import Struct, divisor
 from minidl_kernels.interface import Array, Formula, Shape
 from minidl_kernels.tracing import is_traceable, trace
 
-SUMMING_THREADS = 1 << 17  # about as many as a large GPU runs at once
-TERMS = 16  # a summing thread adds at least this many
-
 Operands = Sequence[Array | float]
 
-# For each way to pass operand number {0}: its parameters, and its value at element i.
+# For each way to pass operand number {0}: its parameters, and its pack at element i.
 ACCESS = {
-    "number": ("Real a{0}", "a{0}"),
-    "whole": ("const Real* a{0}", "a{0}[i]"),
-    "repeated": ("const Real* a{0}, Index run{0}, Index size{0}", "a{0}[i / run{0} % size{0}]"),
+    "number": ("Real a{0}", "same(a{0})"),
+    "whole": ("const Real* a{0}", "load(a{0} + i)"),
+    "expanded": ("const Real* a{0}", "load(a{0} + i)"),  # copied out to the whole shape first
+    "cycled": ("const Real* a{0}, Divisor size{0}", "load(a{0} + i % size{0})"),
+    "repeated": (
+        "const Real* a{0}, Divisor run{0}, Divisor size{0}",
+        "same(a{0}[i / run{0} % size{0}])",
+    ),
 }
 
 
-def compiles(formula: Formula, operands: Operands) -> bool:
-    types = {array.dtype.char for array in _arrays(operands)}
-    return types in ({"f"}, {"d"}) and is_traceable(formula, len(operands))
+class Passing(NamedTuple):
+    """How one operand reaches the kernel."""
+
+    access: str
+    lengths: tuple[Struct, ...] = ()
+    run: int = 0  # no pack may straddle runs of this length
 
 
-def apply(gpu: Gpu, formula: Formula, operands: Operands, outputs: Sequence[Array] = ()) -> Array:
-    """Write the results to `outputs`, by default a new array, and return the first."""
-    shape, dtype = _result(operands)
-    outputs = outputs or [gpu.empty(shape, dtype)]
-    kinds, arguments = _bind(gpu, operands, shape)
-    kernel = Kernel("map", "map", _definitions(formula, kinds))
-    gpu.launch(kernel, dtype, math.prod(shape), *outputs, *arguments)
-    return outputs[0]
+class Plan(NamedTuple):
+    """All that follows from a formula and the shapes of its operands."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    results: int
+    passings: list[Passing]
+    kernel: Kernel
+
+    def arguments(self, gpu: Gpu, operands: Operands) -> list[Any]:
+        found: list[Any] = []
+        for x, (access, lengths, _) in zip(operands, self.passings):
+            if access == "expanded":
+                x = gpu.cupy.broadcast_to(x, self.shape)
+            found += (float(x) if access == "number" else x, *lengths)
+        return found
 
 
-def channel_sums(gpu: Gpu, formula: Formula, operands: Operands) -> list[Array]:
-    shape, dtype = _result(operands)
-    rows, channels = math.prod(shape[:-1]), shape[-1]
-    slices = max(1, min(rows // TERMS, SUMMING_THREADS // max(channels, 1)))
-    results = len(trace(formula, len(operands)).results)
-    partial = gpu.empty((results, slices, channels), np.float64)
-    kinds, arguments = _bind(gpu, operands, shape)
-    kernel = Kernel("sums", "channel_sums", _definitions(formula, kinds))
-    gpu.launch(kernel, dtype, slices * channels, partial, rows * channels, *arguments)
-    return list(partial.sum(1).astype(dtype))
+def plan(formula: Formula, operands: Operands, summed: bool = False) -> Plan | None:
+    """None if the formula cannot be compiled for these operands."""
+    numbers = (int, float, np.generic)
+    kinds = tuple([None if isinstance(x, numbers) else (x.shape, x.dtype) for x in operands])
+    return _plan(formula, kinds, summed)
 
 
-def _arrays(operands: Operands) -> list[Any]:
-    return [x for x in operands if not isinstance(x, int | float | np.generic)]
+def apply(gpu: Gpu, plan: Plan, operands: Operands, outputs: Sequence[Array] = ()) -> list[Array]:
+    """Write the results to `outputs`, by default new arrays."""
+    outputs = list(outputs) or [gpu.empty(plan.shape, plan.dtype) for _ in range(plan.results)]
+    gpu.each(plan.kernel, plan.dtype, outputs[0].size, *outputs, *plan.arguments(gpu, operands))
+    return outputs
 
 
-def _result(operands: Operands) -> tuple[Shape, np.dtype[Any]]:
-    arrays = _arrays(operands)
-    shapes = {array.shape for array in arrays}
-    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes), arrays[0].dtype
+@lru_cache(maxsize=4096)
+def _plan(
+    formula: Formula, kinds: tuple[tuple[Shape, np.dtype[Any]] | None, ...], summed: bool
+) -> Plan | None:
+    arrays = [kind for kind in kinds if kind]
+    types = {dtype.char for _, dtype in arrays}
+    if types not in ({"f"}, {"d"}) or not is_traceable(formula, len(kinds)):
+        return None
+    shape = np.broadcast_shapes(*(own for own, _ in arrays))
+    passings = [_passing(kind[0], shape) if kind else Passing("number") for kind in kinds]
+    row = shape[-1] if summed else math.prod(shape)
+    width = width_for(math.gcd(row, *(passing.run for passing in passings)))
+    results = len(trace(formula, len(kinds)).results)
+    definitions = _definitions(formula, [passing.access for passing in passings], results)
+    kernel = Kernel(*("sums", "channel_sums") if summed else ("map", "map"), width, definitions)
+    return Plan(shape, arrays[0][1], results, passings, kernel)
 
 
-def _bind(gpu: Gpu, operands: Operands, shape: Shape) -> tuple[tuple[str, ...], list[Any]]:
-    """How each operand is passed, and the arguments that pass them."""
-    kinds: list[str] = []
-    arguments: list[Any] = []
-    for x in operands:
-        if isinstance(x, int | float | np.generic):
-            kinds.append("number")
-            arguments.append(float(x))
-        elif x.shape != shape and (run := _run_length(x.shape, shape)):
-            kinds.append("repeated")
-            arguments += [x, run, x.size]
-        else:
-            kinds.append("whole")
-            arguments.append(x if x.shape == shape else gpu.cupy.broadcast_to(x, shape))
-    return tuple(kinds), arguments
-
-
-@lru_cache(maxsize=1024)
-def _run_length(own: Shape, shape: Shape) -> int | None:
-    """How many elements in a row share each value. None if it is also repeated in its middle."""
+def _passing(own: Shape, shape: Shape) -> Passing:
+    if own == shape:
+        return Passing("whole")
     own = (1,) * (len(shape) - len(own)) + own
     varying = [axis for axis, length in enumerate(own) if length != 1]
-    first, end = (varying[0], varying[-1] + 1) if varying else (len(own), len(own))
-    return math.prod(shape[end:]) if own[first:end] == shape[first:end] else None
+    first, end = (varying[0], varying[-1] + 1) if varying else (0, 0)
+    if own[first:end] != shape[first:end]:  # it is also repeated in its middle
+        return Passing("expanded")
+    size, run = math.prod(own), math.prod(shape[end:])  # so many in a row share each value
+    if run == 1:
+        return Passing("cycled", (divisor(size),), size)
+    return Passing("repeated", (divisor(run), divisor(size)), run)
 
 
-@lru_cache(maxsize=1024)
-def _definitions(formula: Formula, kinds: tuple[str, ...]) -> str:
-    results = range(len(trace(formula, len(kinds)).results))
-    macros = {
-        "RESULTS": [str(len(results))],
-        "OPERANDS": [ACCESS[kind][0].format(i) for i, kind in enumerate(kinds)],
-        "READ(i)": [ACCESS[kind][1].format(i) for i, kind in enumerate(kinds)],
-        "OUTPUTS": [f"Real* out{i}" for i in results],
-        "TARGETS": [f"out{i}" for i in results],
+def _definitions(formula: Formula, accesses: list[str], results: int) -> str:
+    lists = {
+        "RESULTS": [str(results)],
+        "OPERANDS": [ACCESS[access][0].format(i) for i, access in enumerate(accesses)],
+        "READ(i)": [ACCESS[access][1].format(i) for i, access in enumerate(accesses)],
+        "OUTPUTS": [f"Real* out{i}" for i in range(results)],
+        "TARGETS": [f"out{i}" for i in range(results)],
     }
-    lines = [f"#define {name} {', '.join(parts)}" for name, parts in macros.items()]
-    return "\n".join([formulas.function("formula", formula, len(kinds)), *lines])
+    lines = [f"#define {name} {', '.join(parts)}" for name, parts in lists.items()]
+    return "\n".join([formulas.function("formula", formula, len(accesses)), *lines])

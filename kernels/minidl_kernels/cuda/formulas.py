@@ -2,8 +2,10 @@
 
 import math
 
-from minidl_kernels.interface import Formula
+from minidl_kernels.interface import Activation, Formula
 from minidl_kernels.tracing import trace
+
+IDENTITY = Activation("identity", lambda x: x, lambda grad, y: grad)
 
 # Every value is a Real, so a comparison gives 0 or 1.
 EXPRESSIONS = {
@@ -41,7 +43,7 @@ def function(name: str, formula: Formula, arguments: int) -> str:
     return "\n".join(
         [
             f"struct {name}_results {{ Real values[{len(program.results)}]; }};",
-            f"__device__ inline {name}_results {name}({parameters}) {{",
+            f"DEVICE {name}_results {name}({parameters}) {{",
             *(f"    Real v{i} = {_expression(*step)};" for i, step in enumerate(program.steps)),
             f"    return {{{{{results}}}}};",
             "}\n",

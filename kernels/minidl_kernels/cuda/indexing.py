@@ -5,6 +5,7 @@ gradient would be summed with atomics, in a different order each time.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from minidl_kernels.interface import Array, Shape
 ADD_ROWS = Kernel("indexing", "add_rows")
 
 Index = tuple[Any, ...]
+Upload = Callable[[Array, str], Array]
 
 
-def pick(gpu: Gpu, x: Array, index: Index) -> Array:
+def pick(gpu: Gpu, upload: Upload, x: Array, index: Index) -> Array:
     if _is_view(index):
         np.broadcast_to(False, x.shape)[index]  # for its errors
         return x[_clamped(index, x.shape)]
@@ -26,11 +28,11 @@ def pick(gpu: Gpu, x: Array, index: Index) -> Array:
     if 0 in shape:
         return gpu.empty(shape, x.dtype)
     matrix = x.reshape(math.prod(x.shape[:axes]), -1)
-    picked: Array = matrix.take(gpu.cupy.array(rows.reshape(-1)), 0)
+    picked: Array = matrix.take(upload(rows.reshape(-1), "int64"), 0)
     return picked.reshape(shape)
 
 
-def add_picked(gpu: Gpu, dx: Array, index: Index, grad: Array) -> None:
+def add_picked(gpu: Gpu, upload: Upload, dx: Array, index: Index, grad: Array) -> None:
     """Put `grad` into the zeros `dx`."""
     if _is_view(index):
         dx[_clamped(index, dx.shape)] = grad
@@ -38,9 +40,9 @@ def add_picked(gpu: Gpu, dx: Array, index: Index, grad: Array) -> None:
         picked, axes = _rows(dx.shape, index)
         rows, counts = np.unique(picked, return_counts=True)
         tables = rows, np.append(0, counts.cumsum()), picked.argsort(axis=None, kind="stable")
-        uploaded = [gpu.cupy.array(table, np.int64) for table in tables]
+        uploaded = [upload(table, "int64") for table in tables]
         width = math.prod(dx.shape[axes:])
-        gpu.launch(ADD_ROWS, dx.dtype, len(rows) * width, dx, grad, *uploaded, width)
+        gpu.each(ADD_ROWS, dx.dtype, len(rows) * width, dx, grad, *uploaded, width)
 
 
 def _is_view(index: Index) -> bool:

@@ -1,68 +1,67 @@
 """Compile the `.cu` files, and launch their kernels."""
 
-from functools import lru_cache
+import os
+import re
+from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from minidl_kernels.cuda.structs import Struct
 from minidl_kernels.interface import Array, Shape
-from minidl_kernels.window import Window
 
 BLOCK = 256  # threads
+PACK = 4  # values that a thread moves at once, where shapes allow it
 OPTIONS = ("--std=c++17",)
 C_TYPES = {"f": "float", "d": "double", "B": "unsigned char", "i": "int", "q": "long long"}
 
-# A GPU divides 32-bit integers much faster, so they are used below this size. It leaves room for
-# padding, which may triple a length.
+# A GPU computes much faster with 32-bit integers, so they are used below this size. It leaves room
+# for padding, which may triple a length.
 WIDE_FROM = 2**29
 
 
 class Kernel(NamedTuple):
     file: str
     name: str
+    width: int = 1  # of its packs
     definitions: str = ""  # what the file expects its caller to define
+    shared: int = 0  # bytes of shared memory
 
 
-class Geometry(NamedTuple):
-    """The struct of this name in `common.cu`."""
-
-    height: int
-    width: int
-    channels: int
-    out_height: int
-    out_width: int
-    size_y: int
-    size_x: int
-    stride_y: int
-    stride_x: int
-    dilation_y: int
-    dilation_x: int
-    top: int
-    left: int
+def uses_tf32() -> bool:
+    """Whether a product may round its factors to 10 bits. This is CuPy's own switch."""
+    return int(os.environ.get("CUPY_TF32", 0)) > 0
 
 
-@lru_cache(maxsize=1024)
-def geometry(x_shape: Shape, window: Window) -> Geometry:
-    _, height, width, channels = x_shape
-    sizes = height, width, channels, window.positions(height, 0), window.positions(width, 1)
-    return Geometry(*sizes, *window.size, *window.stride, *window.dilation, *window.before)
+def width_for(length: int) -> int:
+    """The widest pack that never straddles runs of this length."""
+    return 1 if length % PACK else PACK
+
+
+def macros(**values: object) -> str:
+    return "".join(f"#define {name} {value}\n" for name, value in values.items())
+
+
+@cache
+def _read(file: str) -> str:
+    text = files("minidl_kernels.cuda").joinpath(file).read_text("utf-8")
+    return re.sub(r'#include "(.+)"', lambda found: _read(found[1]), text)
 
 
 def source(kernel: Kernel, real: str, index: str) -> str:
     """The text to compile, for the types with these NumPy codes."""
-    common, body = (
-        files("minidl_kernels.cuda").joinpath(f"{name}.cu").read_text("utf-8")
-        for name in ("common", kernel.file)
-    )
-    types = f"typedef {C_TYPES[real]} Real;\ntypedef {C_TYPES[index]} Index;"
-    return "\n".join([types, common, kernel.definitions, body])
+    types = {"Real": C_TYPES[real], "Index": C_TYPES[index], "Offset": f"unsigned {C_TYPES[index]}"}
+    head = [*(f"typedef {c} {name};" for name, c in types.items()), macros(WIDTH=kernel.width)]
+    return "\n".join([*head, _read("common.cu"), kernel.definitions, _read(f"{kernel.file}.cu")])
 
 
 class Gpu:
     def __init__(self, cupy: Any) -> None:
         self.cupy = cupy
+        self.card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
+        self.tf32 = uses_tf32() and self.card["major"] >= 8  # older cards do not have it
         self.compiled: dict[tuple[Kernel, str, str], Any] = {}
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
@@ -80,43 +79,55 @@ class Gpu:
         out[...] = array
         return out
 
-    def contiguous(self, array: Array) -> Array:
-        return array if array.flags.c_contiguous else self.copy(array, array.dtype)
+    def contiguous(self, array: Any, width: int = PACK) -> Any:
+        """CuPy ignores the strides of a kernel's argument, and packs must be aligned."""
+        if array.flags.c_contiguous and (width == 1 or not array.data.ptr % 16):
+            return array
+        return self.copy(array, array.dtype)
 
-    def launch(self, kernel: Kernel, real: np.dtype[Any], count: int, *arguments: Any) -> None:
-        """Run `count` threads. An int is passed as Index, a float as Real, None as a null pointer.
+    def each(self, kernel: Kernel, real: np.dtype[Any], count: int, *arguments: Any) -> None:
+        """Run a thread for each pack of `count` elements, which is the kernel's first argument."""
+        self.launch(kernel, real, -(-count // (BLOCK * kernel.width)), BLOCK, count, *arguments)
 
-        CuPy checks no argument and ignores strides. So views are copied here, and an array that
-        the kernel writes to must be contiguous.
+    def launch(
+        self, kernel: Kernel, real: np.dtype[Any], blocks: int, threads: int, *arguments: Any
+    ) -> None:
+        """An int is passed as Index, a float as Real, and None as a null pointer.
+
+        Views are copied, so an array that the kernel writes to must be contiguous and aligned.
         """
-        if not count:
+        if not blocks:
             return
-        arguments = count, *arguments
-        index = "q" if max(map(_extent, arguments)) >= WIDE_FROM else "i"
+        values, extent = self._convert(arguments, real, index := "i", kernel.width)
+        if extent >= WIDE_FROM:
+            values, _ = self._convert(arguments, real, index := "q", kernel.width)
         key = kernel, real.char, index
-        if key not in self.compiled:
-            module = self.cupy.RawModule(code=source(*key), options=OPTIONS)
-            self.compiled[key] = module.get_function(kernel.name)
-        values = tuple(self._argument(value, real, index) for value in arguments)
-        self.compiled[key]((-(-count // BLOCK),), (BLOCK,), values)
+        function = self.compiled.get(key) or self._compile(*key)
+        function((blocks,), (threads,), values, shared_mem=kernel.shared)
 
-    def _argument(self, value: Any, real: np.dtype[Any], index: str) -> Any:
-        if isinstance(value, self.cupy.ndarray):
-            return self.contiguous(value)
-        if isinstance(value, Geometry):
-            return _struct(value, index)
-        if isinstance(value, int):
-            return np.int32(value) if index == "i" else np.int64(value)
-        return real.type(value) if isinstance(value, float) else value
+    def _compile(self, kernel: Kernel, real: str, index: str) -> Any:
+        module = self.cupy.RawModule(code=source(kernel, real, index), options=OPTIONS)
+        function = self.compiled[kernel, real, index] = module.get_function(kernel.name)
+        if kernel.shared > 48 << 10:  # more has to be asked for
+            function.max_dynamic_shared_size_bytes = kernel.shared
+        return function
 
-
-def _extent(value: Any) -> int:
-    if isinstance(value, Geometry):
-        return max(*value, value.size_y * value.size_x)
-    return value if isinstance(value, int) else getattr(value, "size", 0)
-
-
-@lru_cache(maxsize=1024)
-def _struct(fields: Geometry, index: str) -> Array:
-    """CuPy passes a NumPy array of one record by value."""
-    return np.array([tuple(fields)], [(name, index) for name in fields._fields])
+    def _convert(
+        self, arguments: tuple[Any, ...], real: np.dtype[Any], index: str, width: int
+    ) -> tuple[tuple[Any, ...], int]:
+        """The arguments as CuPy must get them, for it checks none; and their largest size."""
+        values, extent, on_device = [], 0, self.cupy.ndarray
+        for value in arguments:
+            size = 0
+            if isinstance(value, on_device):
+                size, value = value.size, self.contiguous(value, width)
+            elif isinstance(value, Struct):
+                size, value = value.extent, value.record(index)
+            elif isinstance(value, int):  # CuPy passes Python's own as long long
+                size, value = value, np.int32(value % 2**31) if index == "i" else value
+            elif isinstance(value, float):
+                value = real.type(value)
+            values.append(value)
+            if size > extent:
+                extent = size
+        return tuple(values), extent

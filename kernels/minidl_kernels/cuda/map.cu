@@ -1,12 +1,14 @@
-// elementwise.py defines formula(), the number of its RESULTS, and these macros:
-//   OPERANDS   its inputs as parameters     READ(i)   their values at element i
-//   OUTPUTS    its outputs as parameters    TARGETS   their names
+// elementwise.py defines these macros:
+//   OPERANDS   the formula's inputs as parameters     READ(i)   their packs at element i
+//   OUTPUTS    its outputs as parameters              TARGETS   their names
 
-// An output may also be an operand, which is how an optimizer updates in place.
+#include "evaluate.cu"
+
+// An output may also be an operand.
 KERNEL map(Index count, OUTPUTS, OPERANDS) {
-    Index i = thread_number();
+    Index i = thread_number() * WIDTH;
     if (i >= count) return;
-    auto results = formula(READ(i));
+    auto results = evaluate(READ(i));
     Real* targets[] = {TARGETS};
-    for (int k = 0; k < RESULTS; k++) targets[k][i] = results.values[k];
+    UNROLL for (int r = 0; r < RESULTS; r++) store(targets[r] + i, results[r]);
 }

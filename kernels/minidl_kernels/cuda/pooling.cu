@@ -1,59 +1,72 @@
 // The caller defines Winner, the type of a tap's number, and the functions activate(x) and
 // activation_grad(grad, y), which for a plain pool return their first argument.
+// Each thread makes one pack of its kernel's first array.
 
-// Bias (if not null), max-pool and activation. A tie goes to the first, and so does NaN.
-KERNEL max_pool(Index count, Real* y, Winner* winners, const Real* x, const Real* bias,
-                Geometry g) {
-    Index i = thread_number();
+#include "window.cu"
+
+// Max-pool, then the activation. A tie goes to the first, and so does NaN.
+KERNEL max_pool(Index count, Real* y, Winner* winners, const Real* x, Geometry g) {
+    Index i = thread_number() * WIDTH;
     if (i >= count) return;
     Place out = locate(i, g.out_height, g.out_width, g.channels);
-    Real best = -INF;
-    Index winner = -1;
+    Pack<> best = {};
+    Pack<Winner> winner = {};
+    bool first = true;
     for (Index tap = 0; tap < g.size_y * g.size_x; tap++) {
         Index source = under(g, out, tap);
         if (source < 0) continue;
-        Real value = bias ? x[source] + bias[out.channel] : x[source];
-        if (winner < 0 || (!(value <= best) && best == best)) {
-            best = value;
-            winner = tap;
+        Pack<> value = load(x + source);
+        UNROLL for (int k = 0; k < WIDTH; k++) {
+            if (first || (!(value[k] <= best[k]) && best[k] == best[k])) {
+                best[k] = value[k];
+                winner[k] = (Winner)tap;
+            }
         }
+        first = false;
     }
-    y[i] = activate(best).values[0];
-    winners[i] = (Winner)winner;
+    UNROLL for (int k = 0; k < WIDTH; k++) best[k] = activate(best[k]).values[0];
+    store(y + i, best);
+    store(winners + i, winner);
 }
 
 KERNEL max_pool_grad(Index count, Real* dx, const Real* grad, const Real* y,
                      const Winner* winners, Geometry g) {
-    Index i = thread_number();
+    Index i = thread_number() * WIDTH;
     if (i >= count) return;
     Place in = locate(i, g.height, g.width, g.channels);
-    Real sum = 0;
+    Pack<> sum = {};
     for_each_reader(g, in, [&](Index position, Index tap) {
         Index out = position * g.channels + in.channel;
-        if (winners[out] == tap) sum += activation_grad(grad[out], y[out]).values[0];
+        Pack<Winner> winner = load(winners + out);
+        Pack<> share = load(grad + out), value = load(y + out);
+        UNROLL for (int k = 0; k < WIDTH; k++)
+            if (winner[k] == tap) sum[k] += activation_grad(share[k], value[k]).values[0];
     });
-    dx[i] = sum;
+    store(dx + i, sum);
+}
+
+DEVICE Pack<> averaged(Pack<> sum, const Geometry& g) {
+    UNROLL for (int k = 0; k < WIDTH; k++) sum[k] /= g.size_y * g.size_x;
+    return sum;
 }
 
 KERNEL avg_pool(Index count, Real* y, const Real* x, Geometry g) {
-    Index i = thread_number();
+    Index i = thread_number() * WIDTH;
     if (i >= count) return;
     Place out = locate(i, g.out_height, g.out_width, g.channels);
-    Real sum = 0;
-    for (Index tap = 0; tap < g.size_y * g.size_x; tap++) {
-        Index source = under(g, out, tap);
-        if (source >= 0) sum += x[source];
-    }
-    y[i] = sum / (g.size_y * g.size_x);
+    Pack<> sum = {};
+    for (Index tap = 0; tap < g.size_y * g.size_x; tap++)
+        if (Index source = under(g, out, tap); source >= 0) sum += load(x + source);
+    store(y + i, averaged(sum, g));
 }
 
 KERNEL avg_pool_grad(Index count, Real* dx, const Real* grad, Geometry g) {
-    Index i = thread_number();
+    Index i = thread_number() * WIDTH;
     if (i >= count) return;
     Place in = locate(i, g.height, g.width, g.channels);
-    Real sum = 0;
+    Pack<> sum = {};
     for_each_reader(g, in, [&](Index position, Index) {
-        sum += grad[position * g.channels + in.channel];
+        sum += load(grad + position * g.channels + in.channel);
     });
-    dx[i] = sum / (g.size_y * g.size_x);
+    store(dx + i, averaged(sum, g));
 }

@@ -1,26 +1,23 @@
-"""Pooling, and max-pool together with the bias before it and the activation after it."""
+"""Pooling, and max-pool together with the activation after it."""
 
-import math
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from minidl_kernels.cuda import formulas
-from minidl_kernels.cuda.launch import C_TYPES, Gpu, Kernel, geometry
+from minidl_kernels.cuda.formulas import IDENTITY
+from minidl_kernels.cuda.launch import C_TYPES, Gpu, Kernel, width_for
+from minidl_kernels.cuda.structs import geometry
 from minidl_kernels.interface import Activation, Array, Shape
 from minidl_kernels.window import Window
 
-IDENTITY = Activation("identity", lambda x: x, lambda grad, y: grad)
 
-
-def max_pool(
-    gpu: Gpu, x: Array, bias: Array | None, window: Window, activation: Activation
-) -> tuple[Array, Array]:
+def max_pool(gpu: Gpu, x: Array, window: Window, activation: Activation) -> tuple[Array, Array]:
     shape = window.output_shape(x.shape, x.shape[3])
     y, winners = gpu.empty(shape, x.dtype), gpu.empty(shape, window.winner_dtype)
-    kernel = _kernel("max_pool", window.winner_dtype, activation)
-    gpu.launch(kernel, x.dtype, y.size, y, winners, x, bias, geometry(x.shape, window))
+    kernel = _kernel("max_pool", shape[3], window.winner_dtype, activation)
+    gpu.each(kernel, x.dtype, y.size, y, winners, x, geometry(x.shape, window))
     return y, winners
 
 
@@ -33,30 +30,33 @@ def max_pool_grad(
     window: Window,
     activation: Activation,
 ) -> Array:
-    kernel = _kernel("max_pool_grad", window.winner_dtype, activation)
+    kernel = _kernel("max_pool_grad", x_shape[3], window.winner_dtype, activation)
     return _fill(gpu, kernel, x_shape, grad, y, winners, geometry(x_shape, window))
 
 
 def avg_pool(gpu: Gpu, x: Array, window: Window) -> Array:
     shape = window.output_shape(x.shape, x.shape[3])
-    return _fill(gpu, _kernel("avg_pool"), shape, x, geometry(x.shape, window))
+    return _fill(gpu, _kernel("avg_pool", shape[3]), shape, x, geometry(x.shape, window))
 
 
 def avg_pool_grad(gpu: Gpu, grad: Array, x_shape: Shape, window: Window) -> Array:
-    return _fill(gpu, _kernel("avg_pool_grad"), x_shape, grad, geometry(x_shape, window))
+    kernel = _kernel("avg_pool_grad", x_shape[3])
+    return _fill(gpu, kernel, x_shape, grad, geometry(x_shape, window))
 
 
 def _fill(gpu: Gpu, kernel: Kernel, shape: Shape, first: Array, *rest: Any) -> Array:
     out = gpu.empty(shape, first.dtype)
-    gpu.launch(kernel, out.dtype, math.prod(shape), out, first, *rest)
+    gpu.each(kernel, out.dtype, out.size, out, first, *rest)
     return out
 
 
 @lru_cache(maxsize=1024)
-def _kernel(name: str, winner: str = "uint8", activation: Activation = IDENTITY) -> Kernel:
+def _kernel(
+    name: str, channels: int, winner: str = "uint8", activation: Activation = IDENTITY
+) -> Kernel:
     definitions = (
         f"typedef {C_TYPES[np.dtype(winner).char]} Winner;\n"
         + formulas.function("activate", activation.forward, 1)
         + formulas.function("activation_grad", activation.backward, 2)
     )
-    return Kernel("pooling", name, definitions)
+    return Kernel("pooling", name, width_for(channels), definitions)

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from minidl_kernels.cuda.launch import Gpu
 from minidl_kernels.interface import Array
 
+SMALL = 1 << 16  # bytes up to which the driver takes a copy with it, and does not wait
 LARGE = 1 << 20  # bytes from which a copy is worth a stream of its own
 AHEAD = 512 << 20  # bytes that may be on their way, if that is more than two copies
 
@@ -32,6 +33,10 @@ class Uploader:
 
     def upload(self, values: Array, dtype: DTypeLike) -> Array:
         cupy, size = self.gpu.cupy, values.size * np.dtype(dtype).itemsize
+        if size <= SMALL:
+            out = self.gpu.empty(values.shape, dtype)
+            self.overwrite(out, values)
+            return out
         if size < LARGE:  # CuPy pins a copy, and queues it among the kernels
             return cupy.array(values, dtype, order="C")  # type: ignore[no-any-return]
         with self.lock:
@@ -49,6 +54,14 @@ class Uploader:
             out[...] = landed
             self.transfers.append(Transfer(computing.record(), pinned, landed))
         return out
+
+    def overwrite(self, array: Any, values: Array) -> None:
+        if array.nbytes > SMALL:
+            array[...] = self.upload(values, array.dtype)
+        elif array.size:
+            array.set(
+                np.asarray(values, array.dtype, order="C"), self.gpu.cupy.cuda.get_current_stream()
+            )
 
     def _retire(self, wanted: int) -> None:
         """Forget finished transfers. If the host is too far ahead, wait for the oldest."""

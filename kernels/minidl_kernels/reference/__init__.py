@@ -22,7 +22,7 @@ class ReferenceBackend(Backend):
         product: Array = a @ b if bias is None else a @ b + bias
         return product
 
-    def dropout(self, x: Array, rate: float, key: int) -> Array:
+    def dropout(self, x: Array, rate: float, key: Array) -> Array:
         index = np.arange(x.size, dtype=np.uint64)
-        kept = noise.is_kept(index, np.uint64(key), np.uint64(noise.threshold(rate)))
+        kept = noise.is_kept(index, key, np.uint64(noise.threshold(rate)))
         return np.asarray(x * kept.reshape(x.shape) * (1 / (1 - rate)))

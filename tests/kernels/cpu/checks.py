@@ -96,9 +96,8 @@ def check_formulas(draw, rows, columns):
     for axes in (0,), (1,), (0, 1):
         agree(cpu.sum(abs(x), axes), REFERENCE.sum(*wide(abs(x)), axes))
     np.testing.assert_array_equal(cpu.max(x, (1,)), x.max(1, keepdims=True))
-    np.testing.assert_array_equal(
-        cpu.dropout(x, 0.3, 2**62 + 1), REFERENCE.dropout(x, 0.3, 2**62 + 1)
-    )
+    key = np.uint64([2**62 + 1])
+    np.testing.assert_array_equal(cpu.dropout(x, 0.3, key), REFERENCE.dropout(x, 0.3, key))
 
 
 def sweep():

@@ -6,7 +6,8 @@ and notes each time that the host would have to wait for the GPU.
 
 import inspect
 import re
-from functools import cache, partialmethod
+import weakref
+from functools import cache, partial, partialmethod
 from types import SimpleNamespace
 
 import cupy
@@ -15,9 +16,27 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 waits = []  # why the host has waited, each time
 
+device_addresses = weakref.WeakValueDictionary()  # the arrays whose address has been asked for
+streams = [SimpleNamespace(captured=None)]  # the last is the current one
+
 ATTRIBUTES = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides")
 READING = ("item", "tolist", "__bool__", "__float__", "__int__", "__repr__")
+CUBLAS = ("dot", "matmul")
 SIZED_BY_VALUES = ("nonzero", "flatnonzero", "argwhere", "unique", "bincount", "compress")
+
+
+def wait(why):
+    if streams[-1].captured is not None:
+        raise RuntimeError("operation not permitted when stream is capturing")
+    waits.append(why)
+
+
+def queue(work, arrays):
+    """Do it, or write it down. Like a real graph, this one does not keep the arrays alive."""
+    if (captured := streams[-1].captured) is None:
+        return work()
+    owners = [x if x.base is None else x.base for x in arrays if isinstance(x, ndarray)]
+    captured.append((work, [weakref.ref(x) for x in owners if not x.scratch]))
 
 
 def unwrap(value):
@@ -57,17 +76,25 @@ def delegate(real, function, *args, **kwargs):
     if not isinstance(real, cupy.ufunc):
         signature(real).bind(*args, **kwargs)
     if function.__name__ in SIZED_BY_VALUES:
-        waits.append(function.__name__)
-    with np.errstate(all="ignore"):
-        result = function(*unwrap(args), **{key: unwrap(value) for key, value in kwargs.items()})
-    if (out := kwargs.get("out")) is not None:
-        return out[0] if isinstance(out, tuple) else out
-    return wrap(result, args[0])
+        wait(function.__name__)
+    if function.__name__ in CUBLAS and streams[-1].captured is not None:
+        raise NotImplementedError("calling cuBLAS API during stream capture is unsupported")
+    plain = {key: unwrap(value) for key, value in kwargs.items()}
+    call = np.errstate(all="ignore")(partial(function, *unwrap(args), **plain))
+    if (out := kwargs.get("out")) is not None or function.__name__ == "fill":
+        out = out[0] if isinstance(out, tuple) else out
+        queue(call, [*args, out])
+        return out
+    result = wrap(call(), args[0])
+    if streams[-1].captured is not None and isinstance(result, ndarray) and result.base is None:
+        queue(lambda memory=result.memory: np.copyto(memory, call()), args)
+    return result
 
 
 class ndarray(NDArrayOperatorsMixin):
     def __init__(self, memory, base=None):
         self.memory, self.base = memory, base
+        self.scratch = streams[-1].captured is not None  # its memory belongs to a graph
 
     def __getattr__(self, name):
         real = getattr(cupy.ndarray, name)
@@ -85,11 +112,19 @@ class ndarray(NDArrayOperatorsMixin):
         return SimpleNamespace(c_contiguous=flags.c_contiguous, f_contiguous=flags.f_contiguous)
 
     @property
+    def data(self):
+        address = self.memory.ctypes.data
+        device_addresses[address] = self
+        return SimpleNamespace(ptr=address)
+
+    @property
     def T(self):
         return self.transpose()
 
     def astype(self, dtype, order="K", *, copy=True):
-        return self if not copy and self.dtype == dtype else wrap(self.memory.astype(dtype, order))
+        if not copy and self.dtype == dtype:
+            return self
+        return delegate(cupy.ndarray.astype, np.ndarray.astype, self, dtype, order)
 
     def __copy__(self):
         return self.copy()
@@ -104,7 +139,7 @@ class ndarray(NDArrayOperatorsMixin):
         return wrap(self.memory[_basic(index)], self)
 
     def __setitem__(self, index, value):
-        self.memory[_basic(index)] = unwrap(value)
+        queue(partial(self.memory.__setitem__, _basic(index), unwrap(value)), [self, value])
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
@@ -119,13 +154,17 @@ class ndarray(NDArrayOperatorsMixin):
         return delegate(getattr(cupy, function.__name__), function, *args, **kwargs)
 
     def get(self):
-        waits.append("get")
+        wait("get")
         return self.memory.copy()
 
     def set(self, arr, stream):
-        """The copy is only queued."""
+        """On another stream, the copy is only queued."""
         assert arr.dtype == self.dtype and arr.shape == self.shape and self.flags.c_contiguous
-        stream.queue.append(lambda memory=self.memory: np.copyto(memory, arr))
+        assert stream.captured is None, "a graph would read the host's memory at each launch"
+        if stream is streams[-1]:
+            self.memory[...] = arr
+        else:
+            stream.queue.append(lambda memory=self.memory: np.copyto(memory, arr))
 
     def __dlpack_device__(self):
         return 2, 0

@@ -2,13 +2,14 @@
 
 import math
 import time
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
 import cupy
 import numpy as np
 
-from tests.kernels.cuda.device_array import delegate, ndarray, waits
+from tests.kernels.cuda.device_array import delegate, ndarray, streams, waits
 from tests.kernels.cuda.host_kernels import RawModule
 
 MEMORY = 1 << 30  # bytes in the largest array
@@ -29,6 +30,7 @@ def empty(shape, dtype):
 
 
 def array(obj, dtype=None, order="K"):
+    assert streams[-1].captured is None or np.ndim(obj) == 0, "no copy from the host in a graph"
     return ndarray(np.array(obj.memory if isinstance(obj, ndarray) else obj, dtype, order=order))
 
 
@@ -40,6 +42,10 @@ def asnumpy(a):
     return a.get()
 
 
+def get_default_memory_pool():
+    return SimpleNamespace(free_bytes=lambda: 0)
+
+
 def from_dlpack(array):
     return array.__dlpack__(stream=1, max_version=(1, 0))
 
@@ -48,13 +54,21 @@ class Stream:
     """Its copies happen as late as they may: when somebody waits for them."""
 
     def __init__(self, non_blocking=False):
-        self.queue = []
+        self.queue, self.captured = [], None
 
     def __enter__(self):
+        streams.append(self)
         return self
 
     def __exit__(self, *error):
-        pass
+        streams.pop()
+
+    def begin_capture(self):
+        self.captured = []
+
+    def end_capture(self):
+        graph, self.captured = Graph(self.captured), None
+        return graph
 
     def record(self):
         event = Event()
@@ -64,6 +78,16 @@ class Stream:
     def wait_event(self, event):
         for copy in event.queue:
             copy()
+
+
+class Graph:
+    def __init__(self, captured):
+        self._captured = captured
+
+    def launch(self):
+        for work, arrays in self._captured:
+            assert all(array() is not None for array in arrays), "a graph uses freed memory"
+            work()
 
 
 class Event:
@@ -84,16 +108,25 @@ class Event:
         return self.waits < 0 or any(why != "event" for why in waits[self.waits :])
 
 
+streams[0] = Stream()
 cuda = SimpleNamespace(
     Stream=Stream,
     Event=Event,
-    get_current_stream=lambda stream=Stream(): stream,  # noqa: B008
+    get_current_stream=lambda: streams[-1],
+    get_allocator=lambda: bytearray,
+    using_allocator=nullcontext,
+    MemoryPool=lambda allocator: SimpleNamespace(malloc=allocator),
     get_elapsed_time=lambda start, end: (end.time - start.time) * 1000,
     alloc_pinned_memory=bytearray,
     runtime=SimpleNamespace(
         deviceSynchronize=lambda: waits.append("device"),
         getDevice=lambda: 0,
-        getDeviceProperties=lambda device: {"name": b"emulated", "totalGlobalMem": MEMORY},
+        getDeviceProperties=lambda device: {
+            "name": b"emulated",
+            "totalGlobalMem": MEMORY,
+            "major": 8,
+        },
+        memGetInfo=lambda: (MEMORY, MEMORY),
     ),
 )
 __version__ = cupy.__version__

@@ -2,6 +2,11 @@
 
 #define __global__
 #define __device__
+#define __shared__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __launch_bounds__(...)
 
 struct Dimensions {
     unsigned x;
@@ -18,7 +23,39 @@ using namespace device;
 
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 
-#define UNCHECKED __attribute__((no_sanitize("kernel-address")))
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+
+// In place of hardware.cu. grid.cpp has the rest.
+extern "C" {
+void __syncthreads();
+void queue_copy(void* to, const void* from, unsigned long size);
+void end_batch_of_copies();
+void land_copies(unsigned batches_left);
+void multiply_in_warp(float* sums, const void* left, const void* right);
+}
+
+template <int N, class T>
+void start_copy(T* to, const T* from, bool present) {
+    queue_copy(to, present ? from : nullptr, N * sizeof(T));
+}
+
+template <int N>
+void wait_for_copies() {
+    land_copies(N);
+}
+
+struct Two {
+    float first, second;
+};
+
+template <class Four>
+void tensor_core(float& s0, float& s1, float& s2, float& s3, Four left, Two right) {
+    float sums[] = {s0, s1, s2, s3};
+    multiply_in_warp(sums, &left, &right);
+    s0 = sums[0], s1 = sums[1], s2 = sums[2], s3 = sums[3];
+}
+
+#define UNCHECKED __attribute__((no_sanitize("kernel-address", "alignment")))
 
 // The parameters of a kernel, as the compiler sees them.
 template <class Kernel>

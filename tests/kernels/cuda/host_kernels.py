@@ -10,13 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.kernels.cuda.device_array import ndarray
+from tests.kernels.cuda.device_array import device_addresses, ndarray, queue
 
 HERE = Path(__file__).parent
+SHARED = 64 << 10  # bytes for a block: the least of any card that CUDA 13 supports
 CHECKS = [
-    "-fsanitize=kernel-address,signed-integer-overflow,integer-divide-by-zero",
+    "-fsanitize=kernel-address,signed-integer-overflow,integer-divide-by-zero,alignment",
     "--param=asan-instrumentation-with-call-threshold=0",
 ]
+KERNEL = re.compile(r"^KERNEL (?:__launch_bounds__.*\n)?(\w+)", re.MULTILINE)
 TYPES = {
     "float": "float32",
     "double": "float64",
@@ -46,19 +48,20 @@ def _build(code, *options):
 
 @cache
 def _grid():
-    path = _build((HERE / "grid.cpp").read_text(), "-O2")
+    path = _build((HERE / "grid.cpp").read_text(), "-O2", "-U_FORTIFY_SOURCE")
     run = ctypes.PyDLL(path).run_grid  # keeps the GIL, since the grid's state is global
     pointer, unsigned = ctypes.c_void_p, ctypes.c_uint
-    run.argtypes = pointer, pointer, unsigned, unsigned, pointer, ctypes.c_size_t
+    run.argtypes = pointer, pointer, unsigned, unsigned, ctypes.c_size_t, pointer, ctypes.c_size_t
     run.restype = ctypes.c_char_p
     return path, run
 
 
 @cache
 def _library(code):
-    exports = [f"EXPORT({name})" for name in re.findall(r"^KERNEL (\w+)", code, re.MULTILINE)]
+    exports = [f"EXPORT({name})" for name in KERNEL.findall(code)]
     text = "\n".join([(HERE / "host.h").read_text(), code, *exports])
-    options = ["-O1", "-Wall", "-Werror", "-Wno-unused", "-nostdlib", "-Wl,-Bsymbolic", *CHECKS]
+    options = ["-O1", "-Wall", "-Werror", "-Wno-unused", "-Wno-unknown-pragmas", *CHECKS]
+    options += ["-fno-strict-aliasing", "-nostdlib", "-Wl,-Bsymbolic"]
     return ctypes.CDLL(_build(text, *options, _grid()[0]))
 
 
@@ -71,6 +74,8 @@ class RawModule:
 
 
 class RawKernel:
+    max_dynamic_shared_size_bytes = 48 << 10
+
     def __init__(self, code, name):
         self.name, self.code, library = name, code, _library(code)
         self.call = ctypes.cast(library[f"call_{name}"], ctypes.c_void_p).value
@@ -78,21 +83,33 @@ class RawKernel:
         describe.restype = ctypes.c_char_p
         self.parameters = re.search(r"= \{(.*)\}", describe().decode())[1].split(", ")
 
-    def __call__(self, grid, block, args):
+    def __call__(self, grid, block, args, *, shared_mem):
         (blocks,), (threads,) = grid, block
         self.expect(0 < blocks < 2**31 and 0 < threads <= 1024, f"a launch of {grid} by {block}")
+        limit = min(self.max_dynamic_shared_size_bytes, SHARED)
+        self.expect(shared_mem <= limit, f"{shared_mem} bytes of shared memory")
         self.expect(isinstance(args, tuple) and len(args) == len(self.parameters), "wrong count")
         values = [self.value(*pair) for pair in zip(self.parameters, args)]
+        arrays = [
+            ("const" in p, x) for p, x in zip(self.parameters, args) if isinstance(x, ndarray)
+        ]
+        for table in (x["arrays"][0] for p, x in zip(self.parameters, args) if p == "Table"):
+            for *changed, grad in table[table[:, 0] != 0].tolist():
+                arrays += [(a == grad, device_addresses[a]) for a in (*changed, grad)]
+        memories = [(const, x.memory) for const, x in arrays]
+        queue(
+            lambda: self.run(values, memories, blocks, threads, shared_mem), [x for _, x in arrays]
+        )
+
+    def run(self, values, memories, *sizes):
         addresses = np.array([value.ctypes.data for value in values], np.uintp)
-        arrays = [(p, x.memory) for p, x in zip(self.parameters, args) if isinstance(x, ndarray)]
-        writers = [None if "const" in p else np.zeros(x.size, np.uint32) for p, x in arrays]
+        writers = [None if const else np.zeros(x.size, np.uint32) for const, x in memories]
         buffers = [
             (x.ctypes.data, x.nbytes, x.itemsize, 0 if marks is None else marks.ctypes.data)
-            for (_, x), marks in zip(arrays, writers)
+            for (_, x), marks in zip(memories, writers)
         ]
         table = np.array(sorted(buffers, key=lambda row: not row[3]), np.uintp)
-        run, first = _grid()[1], table.ctypes.data
-        fault = run(self.call, addresses.ctypes.data, blocks, threads, first, len(table))
+        fault = _grid()[1](self.call, addresses.ctypes.data, *sizes, table.ctypes.data, len(table))
         self.expect(not fault, fault and fault.decode())
 
     def value(self, parameter, given):
@@ -119,7 +136,16 @@ class RawKernel:
 
 @cache
 def _struct(code, name):
-    """The layout of a struct of Index fields."""
-    fields = re.findall(r"(\w+)[,;]", re.search(rf"struct {name} \{{(.*?)\}}", code, re.DOTALL)[1])
-    index = "int32" if "typedef int Index" in code else "int64"
-    return np.dtype([(field, index) for field in fields])
+    """The layout of a struct, from the lines that declare its fields."""
+    if name == "Index":
+        return np.dtype("int32" if "typedef int Index" in code else "int64")
+    if name == "Real*":
+        return np.dtype(np.uintp)
+    numbers = {key: int(n) for key, n in re.findall(r"#define (\w+) (\d+)\n", code)}
+    body = re.search(rf"struct {name} \{{\n((?:    [^(]*?;\n)+)", code)[1]
+    fields = []
+    for kind, names in re.findall(r"(\S+) (.*);", body):
+        for field in names.split(", "):
+            shape = tuple(eval(length, numbers) for length in re.findall(r"\[(.*?)\]", field))
+            fields.append((field.partition("[")[0], _struct(code, kind), shape))
+    return np.dtype(fields)

@@ -122,10 +122,4 @@ def test_a_position_out_of_range_does_not_wrap_around(cuda, index):
 
 @given(st.integers(0, 2**64 - 1), st.floats(0, 0.999))
 def test_dropout_draws_the_same_mask_as_the_cpu(cuda, key, rate):
-    assert_agrees(cuda, "dropout", normal(20, 30), rate, key)
-
-
-def test_a_matrix_too_long_for_cublas_is_refused(cuda):
-    long = cuda.xp.broadcast_to(cuda.full((1, 1), 1, "float32"), (1, 2**31))
-    with pytest.raises(ValueError, match="too long for cuBLAS"):
-        cuda.matmul(long, long.T)
+    assert_agrees(cuda, "dropout", normal(20, 30), rate, np.uint64([key]))

@@ -4,7 +4,7 @@ import numpy as np
 
 from minidl import optim
 from minidl.ops.activations import TANH
-from minidl_kernels import ConvBlock, Window, get_backend
+from minidl_kernels import ConvBlock, Update, Window, get_backend
 from tests.arrays import assert_close, normal
 
 WINDOW = Window((3, 2), stride=(2, 1), dilation=(1, 2), before=(1, 0), after=(1, 1))
@@ -46,14 +46,16 @@ def tour(backend, dtype):
         backend, "conv_block_grads", values(*y.shape), y, winners, x, w, block, [True] * 3
     )
     assert_agrees(backend, "matmul", values(50, 3), values(3, 6), bias)
+    assert_agrees(backend, "matmul", values(3, 700), values(700, 8), values(8))
+    assert_agrees(backend, "map", np.subtract, x, values(4))
     assert_agrees(backend, "moments", x)
     assert_agrees(backend, "log_softmax", values(300, 5))
-    assert_agrees(backend, "dropout", x, 0.3, 2**63 + 5)
+    assert_agrees(backend, "dropout", x, 0.3, np.uint64([2**63 + 5]))
     assert_agrees(backend, "pick_grad", x, (2, 7, 6, 4), (np.array([1, 0, 1]),))
 
-    settings, results = (0.1, 0.01, 0.1, 0.001, 30.0, 1e-8), []
+    settings, results = np.array([[0.1, 0.01, 0.1, 0.001, 30.0, 1e-8]]), []
     for each in backend, get_backend("reference"):
         weight, grad, *state = (each.upload(a, dtype) for a in (x, x + 1, x / 2, x * x))
-        each.update(optim.adam, weight, grad, state, settings)
+        each.update_all(optim.adam, [Update(weight, grad, state)], each.upload(settings, "d"))
         results.append([each.download(array) for array in (weight, *state)])
     assert_close(*results)

@@ -1,0 +1,67 @@
+"""CUDA graphs: write down many launches once, then queue them all with one call."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from minidl_kernels.interface import Graph
+
+SHARE = 0.25  # of the free memory. A step that needs more is too long for launches to matter
+
+
+class _Thread(threading.local):
+    graph: "CudaGraph | None" = None  # the one being recorded
+
+
+thread = _Thread()
+
+
+class CudaGraph(Graph):
+    """A graph holds addresses, so the memory that it computes in is set aside while it lives."""
+
+    def __init__(self, cupy: Any) -> None:
+        self.cuda = cuda = cupy.cuda
+        self.usual_stream, self.usual_allocator = cuda.get_current_stream(), cuda.get_allocator()
+        self.room = SHARE * (
+            cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
+        )
+        self.kept: list[Any] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        stream, pool = self.cuda.Stream(non_blocking=True), self.cuda.MemoryPool(self._set_aside)
+        with self._working(self, stream, pool.malloc):
+            stream.begin_capture()
+            try:
+                yield
+            except BaseException:
+                with suppress(RuntimeError):  # the first error may have spoilt the capture
+                    stream.end_capture()
+                raise
+            self.launches = stream.end_capture()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with self._working(None, self.usual_stream, self.usual_allocator):
+            yield
+
+    def launch(self) -> None:
+        self.launches.launch()
+
+    def _set_aside(self, size: int) -> Any:
+        self.room -= size
+        if self.room < 0:
+            raise MemoryError("the graph would hold too much of the GPU's memory")
+        with self.paused():
+            self.kept.append(self.usual_allocator(size))
+        return self.kept[-1]
+
+    @contextmanager
+    def _working(self, graph: "CudaGraph | None", stream: Any, allocator: Any) -> Iterator[None]:
+        previous, thread.graph = thread.graph, graph
+        try:
+            with stream, self.cuda.using_allocator(allocator):
+                yield
+        finally:
+            thread.graph = previous
