@@ -36,7 +36,7 @@ SECTIONS = {
     "growth": processes.growth,
 }
 SEEDED = ("networks", "layers", "elementwise", "tiny", "epochs")
-ON_GPU = ("training", "inference-32", "inference-1")
+ON_GPU = ("training", "inference-32", "inference-1", "networks")
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:

@@ -1,5 +1,8 @@
 """A captured step gives exactly what the plain one gives, whatever happens between its calls."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -328,3 +331,23 @@ def test_fit_can_be_told_to_capture(cuda, replays):
         fitted(network(), capture=True, loss=lambda z, y: md.cross_entropy(z, y.numpy()))
     with pytest.raises(ValueError, match="after_backward"):
         fitted(network(), capture=True, callbacks=[md.training.GradientNorms()])
+
+
+def test_evaluate_and_predict_replay_many_batches(cuda, replays):
+    model = network(nn.Softmax())
+    whole, pieces = (md.evaluate(model, PAIR, batch_size=size) for size in (22, 3))
+    assert len(replays) == 6 and pieces.loss == pytest.approx(whole.loss, rel=1e-6)
+    whole, pieces = (md.predict(model, PAIR[0], batch_size=size) for size in (22, 3))
+    np.testing.assert_allclose(pieces.probabilities, whole.probabilities, atol=1e-6)
+    assert len(replays) == 12
+
+
+def test_fit_frees_its_graphs_when_it_returns(cuda, monkeypatch):
+    alive = weakref.WeakSet()
+    monkeypatch.setattr(graphs.CudaGraph, "launch", lambda g: (alive.add(g), g.launches.launch()))
+    gc.disable()
+    try:
+        fitted(network(), callbacks=[lambda run: alive or pytest.fail("nothing was replayed")])
+        assert not alive
+    finally:
+        gc.enable()

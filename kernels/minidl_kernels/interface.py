@@ -81,6 +81,17 @@ def flushing(rule: Formula) -> Formula:
     return formula
 
 
+@cache
+def from_factors(rule: Formula, rank: int) -> Formula:
+    """The rule, with its gradient given as `rank` columns and as many rows."""
+
+    def formula(weight: Any, *rest: Any) -> Any:
+        first, *others = (column * row for column, row in zip(rest[:rank], rest[rank:]))
+        return rule(weight, sum(others, first), *rest[2 * rank :])
+
+    return formula
+
+
 class Backend(ABC):
     device = "cpu"
     xp: ModuleType = np  # the namespace of its arrays
@@ -101,6 +112,10 @@ class Backend(ABC):
         raise NotImplementedError(f"the {self.device} device has no graphs")
 
     # Memory
+
+    def free_bytes(self) -> int:
+        """What is left of the device's own memory. The CPU has none but the host's."""
+        return 0
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
         return buffers.empty(shape, dtype)

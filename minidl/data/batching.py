@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from minidl import randomness
+from minidl.data import resident
 from minidl.data.dataset import ArrayDataset, Data, Dataset, as_dataset
 from minidl.data.pixels import Array
 from minidl.tensor import Tensor, adopt
@@ -52,18 +53,23 @@ class Batches:
         dataset, size, count = self.dataset, self.batch_size, len(self.dataset)
         order = np.random.default_rng(key).permutation(count) if self.shuffle else np.arange(count)
         groups = [order[start : start + size] for start in range(0, count, size)]
-        if not isinstance(dataset, ArrayDataset):
-            inputs = _read_ahead(dataset, groups, key if self.augment else None)
-        elif self.shuffle:
-            inputs = (_gather(dataset, group) for group in groups)
-        else:
-            inputs = (dataset.x[start : start + size] for start in range(0, count, size))
+        inputs = self._inputs(groups, key)
         for group in groups:
-            x = adopt(next(inputs))
+            x = next(inputs)
             x = x if self.device is None else x.to(self.device)
             x.preprocessing = dataset.preprocessing  # a pretrained model must not normalise again
             yield x, adopt(dataset.labels[group])
             del x  # so that the buffer can hold a later batch
+
+    def _inputs(self, groups: list[Array], key: int) -> Iterator[Tensor]:
+        dataset = self.dataset
+        if not isinstance(dataset, ArrayDataset):
+            return map(adopt, _read_ahead(dataset, groups, key if self.augment else None))
+        if self.device and (samples := resident.on_device(dataset.x, self.device)) is not None:
+            return (samples[group] for group in groups)
+        if self.shuffle:
+            return (adopt(_gather(dataset, group)) for group in groups)
+        return (adopt(dataset.x[group[0] : group[-1] + 1]) for group in groups)
 
 
 batches = Batches

@@ -8,6 +8,7 @@ import numpy as np
 from minidl.data import Data, Dataset, as_dataset, batches
 from minidl.nn import Module
 from minidl.training.metrics import Tally
+from minidl.training.replaying import forward_pass
 from minidl.training.tables import format_table
 from minidl.training.task import (
     Loss,
@@ -17,7 +18,6 @@ from minidl.training.task import (
     find_task,
     known_classes,
     match_classes,
-    run_model,
     trial_output,
 )
 from minidl_kernels import Array
@@ -60,10 +60,11 @@ def evaluate(
 
 
 def measure(model: Module, dataset: Dataset, task: Task, batch_size: int) -> Evaluation:
-    tally = Tally(task)
+    tally, stream = Tally(task), batches(dataset, batch_size, device=model.device)
+    forward = forward_pass(model, len(stream))
     with model.evaluating():
-        for x, y in batches(dataset, batch_size, device=model.device):
-            output = run_model(model, x)
+        for x, y in stream:
+            output = forward(x)
             tally.add(task.score(output, y), output, y)
             del x, output  # their memory serves the next batch
     tally.read()

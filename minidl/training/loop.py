@@ -22,7 +22,7 @@ from minidl.training.evaluation import measure
 from minidl.training.history import History
 from minidl.training.metrics import Tally
 from minidl.training.schedules import Schedule
-from minidl.training.step import Step
+from minidl.training.step import Step, forget_gradients
 from minidl.training.task import (
     Loss,
     Task,
@@ -128,7 +128,7 @@ class _Loop:
 
     def train(self, epochs: int, schedule: Schedule | None) -> None:
         run, history = self.run, self.run.history
-        self.take_step.forget_gradients()
+        forget_gradients(self.take_step.weights)
         with closing(self.endless_batches()) as stream, self.interrupts.listening():
             while history.epochs < epochs and not history.stopped:
                 started = time.perf_counter()

@@ -13,7 +13,8 @@ from minidl.nn import Module
 from minidl.ops.activations import sigmoid, softmax
 from minidl.tensor import Tensor
 from minidl.training.progress import progress_bar
-from minidl.training.task import check_scale, known_classes, last_function, run_model, width
+from minidl.training.replaying import forward_pass
+from minidl.training.task import check_scale, known_classes, last_function, width
 from minidl_kernels import Array
 
 
@@ -48,10 +49,11 @@ def predict(
     if not len(dataset):
         raise ValueError("there are no inputs to predict from")
     check_scale(model, model.preprocessing, dataset)
-    outputs, probabilities = [], []
+    outputs, probabilities, stream = [], [], batches(dataset, batch_size, device=model.device)
+    forward = forward_pass(model, len(stream))
     with model.evaluating(), progress_bar("predicting", len(dataset), verbose) as bar:
-        for x, _ in batches(dataset, batch_size, device=model.device):
-            output = run_model(model, x)
+        for x, _ in stream:
+            output = forward(x)
             outputs.append(output.array)
             probabilities.append(class_probabilities(output))
             if bar is not None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numba
@@ -22,7 +21,7 @@ from minidl_kernels.cpu import (
 from minidl_kernels.cpu.dropout import dropout
 from minidl_kernels.cpu.elementwise import SMALL
 from minidl_kernels.cpu.layout import contiguous
-from minidl_kernels.interface import Array, ConvBlock, Formula, Shape, flushing
+from minidl_kernels.interface import Array, ConvBlock, Formula, Shape, flushing, from_factors
 from minidl_kernels.reference import ReferenceBackend
 from minidl_kernels.window import Window
 
@@ -181,7 +180,7 @@ class CpuBackend(Im2colBackend):
         x, grad = factors
         if 0 < len(x) <= dense.FEW and weight.shape[1] >= 64:
             terms = [*contiguous(x)[:, :, None], *contiguous(grad)]
-            _update(_from_factors(flushing(rule), len(x)), weight, terms, state, settings)
+            _update(from_factors(flushing(rule), len(x)), weight, terms, state, settings)
             return
         step = max(CHUNK // weight.shape[1], 1)
         for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
@@ -213,14 +212,3 @@ def _update(
     )
     assert sweep
     sweep([weight, *grads, *state, *settings, TINY[weight.itemsize]], [weight, *state])
-
-
-@cache
-def _from_factors(rule: Formula, rank: int) -> Formula:
-    """The rule, with its gradient given as `rank` columns and as many rows."""
-
-    def formula(weight: Any, *rest: Any) -> Any:
-        first, *others = (column * row for column, row in zip(rest[:rank], rest[rank:]))
-        return rule(weight, sum(others, first), *rest[2 * rank :])
-
-    return formula

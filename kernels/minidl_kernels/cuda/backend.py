@@ -64,9 +64,13 @@ class CudaBackend(Backend):
         return float(cuda.get_elapsed_time(start, end)) / 1000
 
     def graph(self) -> Graph:
-        return graphs.CudaGraph(self.xp)
+        return graphs.CudaGraph(self.xp.cuda, self.free_bytes())
 
     # Memory
+
+    def free_bytes(self) -> int:
+        idle = self.xp.get_default_memory_pool().free_bytes()
+        return int(self.xp.cuda.runtime.memGetInfo()[0] + idle)
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
         if math.prod(shape) >= 2**59:  # CuPy's count of bytes would wrap round, and look small
@@ -140,15 +144,12 @@ class CudaBackend(Backend):
         return y
 
     def update_all(self, rule: Formula, changes: Sequence[Update], settings: Array) -> None:
-        rows = [
-            [weight, *state, self.matmul(grad[0].T, grad[1]) if isinstance(grad, tuple) else grad]
-            for weight, grad, state in changes
-        ]
-        if is_traceable(flushing(rule), len(rows[0]) + settings.shape[1] + 1):
-            updates.update(self.gpu, rule, rows, settings)
+        first = changes[0]
+        if is_traceable(flushing(rule), len(first.state) + settings.shape[1] + 3):
+            updates.update(self.gpu, rule, changes, settings)
             return
-        for (weight, *state, grad), row in zip(rows, settings.astype(rows[0][0].dtype)):
-            self.update(rule, weight, grad, state, list(row))
+        for (weight, grad, state), row in zip(changes, settings.astype(first.weight.dtype)):
+            self.update(rule, weight, updates.multiplied(self.gpu, grad), state, list(row))
 
     def dropout(self, x: Array, rate: float, key: Array) -> Array:
         y, threshold = self.empty(x.shape, x.dtype), np.uint64(noise.threshold(rate))

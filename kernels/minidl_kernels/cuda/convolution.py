@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from minidl_kernels.cuda import factors, product
+from minidl_kernels.cuda import depthwise, factors, product
 from minidl_kernels.cuda.launch import Gpu, Kernel, width_for
 from minidl_kernels.cuda.product import Product
 from minidl_kernels.cuda.structs import divisor, geometry
@@ -74,6 +74,8 @@ def forward(
     groups: int,
     activation: Activation,
 ) -> Array:
+    if x.shape[3] == groups == w.shape[3]:
+        return depthwise.forward(gpu, x, w, bias, window, activation)
     shape, job = (
         window.output_shape(x.shape, w.shape[3]),
         _forward(x.shape, w.shape, window, groups),
@@ -84,6 +86,8 @@ def forward(
 def input_grad(
     gpu: Gpu, grad: Array, w: Array, x_shape: Shape, window: Window, groups: int
 ) -> Array:
+    if x_shape[3] == groups == w.shape[3]:
+        return depthwise.input_grad(gpu, grad, w, x_shape, window)
     if window.stride == (1, 1):
         return product.run(gpu, _backward(x_shape, w.shape, window, groups), x_shape, (grad, w))
     dx, grads = gpu.empty(x_shape, grad.dtype), grad.reshape(-1, w.shape[3])
@@ -97,6 +101,8 @@ def input_grad(
 
 
 def weight_grad(gpu: Gpu, grad: Array, x: Array, window: Window, groups: int) -> Array:
+    if x.shape[3] == groups == grad.shape[3]:
+        return depthwise.weight_grad(gpu, grad, x, window)
     shape = *window.size, x.shape[3] // groups, grad.shape[3]
     return product.run(gpu, _to_weights(x.shape, shape, window, groups), shape, (x, grad))
 

@@ -20,12 +20,9 @@ thread = _Thread()
 class CudaGraph(Graph):
     """A graph holds addresses, so the memory that it computes in is set aside while it lives."""
 
-    def __init__(self, cupy: Any) -> None:
-        self.cuda = cuda = cupy.cuda
+    def __init__(self, cuda: Any, free_bytes: int) -> None:
+        self.cuda, self.room = cuda, SHARE * free_bytes
         self.usual_stream, self.usual_allocator = cuda.get_current_stream(), cuda.get_allocator()
-        self.room = SHARE * (
-            cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
-        )
         self.kept: list[Any] = []
 
     @contextmanager

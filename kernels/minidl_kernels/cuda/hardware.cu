@@ -15,14 +15,8 @@ DEVICE void start_copy(Real* to, const Real* from, bool present) {
     }
 }
 
-DEVICE void end_batch_of_copies() {
-    if constexpr (__CUDA_ARCH__ >= 800) asm volatile("cp.async.commit_group;");
-}
-
-// Wait until at most N of this thread's batches are still on their way.
-template <int N>
 DEVICE void wait_for_copies() {
-    if constexpr (__CUDA_ARCH__ >= 800) asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory");
+    if constexpr (__CUDA_ARCH__ >= 800) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 // A warp adds a (16, 8) times an (8, 8) matrix to the sums. Lane 4g + q holds, of the left factor,

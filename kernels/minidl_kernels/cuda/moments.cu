@@ -5,8 +5,8 @@
 
 // `partial` is (2, slices, channels): sums of distances, and of their squares.
 KERNEL moment_sums(double* partial, const Real* x, Spread s) {
-    auto terms = [&](Index i, Index column) {
-        Pack<> value = load(x + i), origin = load(x + column);
+    auto terms = [&](Index row, Index column) {
+        Pack<> value = load(x + row * s.columns + column), origin = load(x + column);
         Sums<2> powers;
         UNROLL for (int k = 0; k < WIDTH; k++) {
             powers[0][k] = (double)value[k] - origin[k];
@@ -22,8 +22,9 @@ KERNEL moment_sums(double* partial, const Real* x, Spread s) {
 
 KERNEL moments(Real* mean, Real* variance, const double* partial, const Real* x, Spread s,
                Index count) {
-    auto terms = [&](Index i, Index) {
-        return Sums<2>{load(partial + i), load(partial + s.rows * s.columns + i)};
+    auto terms = [&](Index row, Index column) {
+        const double* sums = partial + row * s.columns + column;
+        return Sums<2>{load(sums), load(sums + s.rows * s.columns)};
     };
     sum_rows<2>(s, terms, [&](Index, Index column, Sums<2> sums) {
         UNROLL for (int k = 0; k < WIDTH; k++) {

@@ -1,9 +1,9 @@
 // Every matrix product: dense layers, and convolution and its gradients as implicit im2col.
 //
-// A block makes a tile of the result, DEPTH terms at a time, with the next STAGES - 1 slabs of
-// terms already on their way. Its WARPS_DOWN by WARPS_ACROSS warps each hold SQUARES_DOWN by
-// SQUARES_ACROSS squares of 16x16 sums in registers. Of each square, lane 4g + q has rows 2g and
-// 2g + 1, and columns 4q to 4q + 3. product.py defines these numbers, and activate(x).
+// A block makes a tile of the result, one slab of DEPTH terms at a time, while the next slab is on
+// its way. Its WARPS_DOWN by WARPS_ACROSS warps each hold SQUARES_DOWN by SQUARES_ACROSS squares of
+// 16x16 sums in registers. Of each square, lane 4g + q has rows 2g and 2g + 1, and columns 4q to
+// 4q + 3. product.py defines the numbers in capitals, and activate(x).
 
 constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS;
 constexpr int WARP_ROWS = 16 * SQUARES_DOWN, WARP_COLUMNS = 16 * SQUARES_ACROSS;
@@ -54,7 +54,8 @@ DEVICE void multiply(Squares& sums, const Real* left, const Real* right, int g, 
 #else
 
 DEVICE void multiply(Squares& sums, const Real* left, const Real* right, int g, int q) {
-    UNROLL for (int term = 0; term < DEPTH; term += 4) {
+#pragma unroll 8
+    for (int term = 0; term < DEPTH; term += 4) {
         Pack<Pack<Real, 4>, 4> columns[SQUARES_ACROSS];
         UNROLL for (int j = 0; j < SQUARES_ACROSS; j++)
             columns[j] = Right::read<4>(right + Right::skip(16 * j, term), 4 * q, 0);
@@ -108,27 +109,25 @@ product(Real* out, const Real* __restrict__ left_array, const Real* __restrict__
     Right right(matrix, right_array, group, side);
     Index first = split * job.slabs * DEPTH, slabs = (job.terms - first + DEPTH - 1) / DEPTH;
     slabs = slabs < job.slabs ? slabs : job.slabs;
-    auto stage = [](Index slab) {
-        return (Real*)shared_memory + (unsigned)slab % STAGES * (Left::SIZE + Right::SIZE);
+    auto tiles = [](Index slab) {
+        return (Real*)shared_memory + (slab & 1) * (Left::SIZE + Right::SIZE);
     };
     auto fetch = [&](Index slab) {
-        if (slab < slabs) {
-            left.start_copying(stage(slab), first + slab * DEPTH);
-            right.start_copying(stage(slab) + Left::SIZE, first + slab * DEPTH);
-        }
-        end_batch_of_copies();
+        if (slab >= slabs) return;
+        left.start_copying(tiles(slab), first + slab * DEPTH);
+        right.start_copying(tiles(slab) + Left::SIZE, first + slab * DEPTH);
     };
 
-    UNROLL for (int slab = 0; slab < STAGES - 1; slab++) fetch(slab);
+    fetch(0);
     Squares sums;
     Index row = top + down + 2 * g, column = side + across + 4 * q;
     start(sums, bias + group * job.columns + column, bias ? job.columns - column : 0);
     for (Index slab = 0; slab < slabs; slab++) {
-        wait_for_copies<STAGES - 2>();
+        wait_for_copies();
         __syncthreads();  // this slab has arrived, and nobody still reads the one before
-        fetch(slab + STAGES - 1);
-        const Real* tiles = stage(slab);
-        multiply(sums, tiles + Left::skip(down, 0), tiles + Left::SIZE + Right::skip(across, 0), g, q);
+        fetch(slab + 1);
+        multiply(sums, tiles(slab) + Left::skip(down, 0),
+                 tiles(slab) + Left::SIZE + Right::skip(across, 0), g, q);
     }
     if (row >= job.rows) return;
     out += ((split * job.rows + row) * job.groups + group) * job.columns + column;

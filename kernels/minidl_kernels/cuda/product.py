@@ -73,11 +73,11 @@ def _of_matrices(a: Shape, b: Shape, flip_a: bool, flip_b: bool) -> Product:
 def _plan(gpu: Gpu, product: Product, dtype: np.dtype[Any], activation: Activation) -> Plan:
     left, right, groups = product
     tensor_cores = gpu.tf32 and dtype.char == "f"
-    tile, splits = tiling.choose(left, right, groups, dtype.itemsize, tensor_cores)
-    slabs = -(-left.columns // tile.depth)
-    each = max(-(-slabs // splits), 1)
-    splits = max(-(-slabs // each), 1)
-    down, across = -(-left.rows // tile.rows), -(-right.columns // tile.columns)
+    problem = tiling.Problem(*product, dtype.itemsize, tensor_cores, gpu.card)
+    tile, splits = tiling.choose(problem)
+    each = max(-(-problem.slabs // splits), 1)
+    splits = max(-(-problem.slabs // each), 1)  # none of them empty
+    down, across = problem.tiles(tile)
     job = Struct(
         rows=left.rows,
         columns=right.columns,
@@ -90,15 +90,18 @@ def _plan(gpu: Gpu, product: Product, dtype: np.dtype[Any], activation: Activati
     finish = activation if splits == 1 else IDENTITY
     definitions = formulas.function("activate", finish.forward, 1) + macros(
         **{name.upper(): value for name, value in tile._asdict().items()},
+        DEPTH=tiling.DEPTH,
+        RESIDENT=problem.resident(tile),
         TENSOR_CORES=int(tensor_cores),
         LEFT_TRANSPOSED=int(left.transposed),
         RIGHT_TRANSPOSED=int(right.transposed),
         LEFT_PACK=left.pack,
         RIGHT_PACK=right.pack,
     )
-    shared = tile.shared_values(left, right) * dtype.itemsize
-    kernel = Kernel("product", "product", width_for(right.columns), definitions, shared)
-    return Plan(kernel, splits * groups * down * across, tile.threads, job, splits)
+    kernel = Kernel(
+        "product", "product", width_for(right.columns), definitions, problem.shared(tile)
+    )
+    return Plan(kernel, splits * groups * down * across, 32 * tile.warps, job, splits)
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,7 @@ struct Spread {
 template <int N>
 using Sums = Pack<Pack<double>, N>;  // in double, so that a long sum does not drift
 
-// terms(i, column) gives N packs for element i. keep(slice, column, sums) takes their sums.
+// terms(row, column) gives N packs. keep(slice, column, sums) takes their sums.
 template <int N, class Terms, class Keep>
 DEVICE void sum_rows(const Spread& s, Terms terms, Keep keep) {
     Index thread = threadIdx.x, block = blockIdx.x;
@@ -19,7 +19,7 @@ DEVICE void sum_rows(const Spread& s, Terms terms, Keep keep) {
     Sums<N> sums = {};
 #pragma unroll 4
     for (Index row = slice * s.levels + level; row < rows; row += s.slices * s.levels)
-        sums += terms(row * s.columns + column, column);
+        sums += terms(row, column);
 
     // The upper half of the levels hands its sums to the lower half, again and again.
     Pack<double>* handed = (Pack<double>*)shared_memory;

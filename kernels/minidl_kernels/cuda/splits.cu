@@ -2,7 +2,9 @@
 
 // Add up the splits of a product, each a row here. Then the bias, if not null, and activate(x).
 KERNEL join_splits(Real* out, const Real* splits, const Real* bias, Divisor units, Spread s) {
-    auto terms = [&](Index i, Index) { return Pack<Pack<>, 1>{load(splits + i)}; };
+    auto terms = [&](Index row, Index column) {
+        return Pack<Pack<>, 1>{load(splits + row * s.columns + column)};
+    };
     sum_rows<1>(s, terms, [&](Index, Index column, Sums<1> sums) {
         Pack<> y = rounded(sums[0]);
         if (bias) y += load(bias + column % units);

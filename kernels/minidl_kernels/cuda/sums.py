@@ -49,10 +49,16 @@ def summing(kernel: Kernel) -> Kernel:
 
 
 def channel_sums(gpu: Gpu, plan: Plan, operands: Operands) -> list[Array]:
-    sums, channels = _sum_slices(gpu, plan, operands, sliced=True), plan.shape[-1]
-    if len(sums) > 1 and (again := elementwise.plan(IDENTITY.forward, [sums], summed=True)):
-        sums = _sum_slices(gpu, again, [sums], sliced=False)
+    sums, channels = join_slices(gpu, _sum_slices(gpu, plan, operands, True)), plan.shape[-1]
+    if plan.results == 1:
+        return [sums.reshape(channels)]
     return [sums[0, r * channels : (r + 1) * channels] for r in range(plan.results)]
+
+
+def join_slices(gpu: Gpu, sums: Array) -> Array:
+    """Their sum, as one row."""
+    plan = elementwise.plan(IDENTITY.forward, [sums], summed=True) if len(sums) > 1 else None
+    return _sum_slices(gpu, plan, [sums], sliced=False) if plan else sums
 
 
 def _sum_slices(gpu: Gpu, plan: Plan, operands: Operands, sliced: bool) -> Array:

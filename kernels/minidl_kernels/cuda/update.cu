@@ -4,10 +4,10 @@
 
 #include "evaluate.cu"
 
-// For each weight, its first block, its size, and the addresses of the weight, its state and,
-// last, its gradient.
+// For each weight, its first block, its size, its row of the settings, and the addresses of the
+// weight, its state and, last, its gradient.
 struct Table {
-    Index first_block[HOLDS], size[HOLDS];
+    Index first_block[HOLDS], size[HOLDS], row[HOLDS];
     Real* arrays[HOLDS][RESULTS + 1];
 };
 
@@ -26,11 +26,10 @@ DEVICE void store_some(Real* to, Pack<> pack, Index count) {
 }
 
 #define ARRAY(n) load_some(table.arrays[which][n] + i, left)
-#define SETTING(n) same((Real)settings[(first + which) * SETTINGS + n])
+#define SETTING(n) same((Real)settings[table.row[which] * SETTINGS + n])
 
-// `settings` has a row for each weight of the model, and the table starts at weight `first`.
 KERNEL update(const __grid_constant__ Table table, Index weights, const double* settings,
-              Index first, Real tiny) {
+              Real tiny) {
     Index block = blockIdx.x, which = 0;
     for (Index end = weights; end - which > 1;) {  // bisect for this block's weight
         Index middle = (which + end) / 2;

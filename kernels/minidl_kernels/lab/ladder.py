@@ -4,6 +4,7 @@ Every call does the whole job: it packs the weights as it needs them and allocat
 """
 
 import importlib
+import operator
 import runpy
 from collections.abc import Callable
 from functools import partial
@@ -43,33 +44,35 @@ def naive_loops(problem: Problem, arrays: Arrays) -> Calls:
     return calls(problem, arrays, naive.forward, naive.input_grad, naive.weight_grad)
 
 
-def explicit_im2col(backend: Backend, copier: Any, problem: Problem, arrays: Arrays) -> Calls:
-    """The reference's method, with `copier`'s im2col and col2im and the back end's product."""
+def explicit_im2col(
+    matmul: Callable[..., Array], copier: Any, problem: Problem, arrays: Arrays
+) -> Calls:
+    """The reference's method, with this product and `copier`'s im2col and col2im."""
     window, groups = problem.window, problem.groups
     x, w, grad = arrays
     part_shape = (*x.shape[:3], w.shape[2])
 
     def parts(array: Array) -> list[Array]:
-        return list(backend.xp.split(array, groups, axis=-1))
+        return list(np.split(array, groups, axis=-1))
 
     def matrices(array: Array) -> list[Array]:
         return parts(array.reshape(-1, array.shape[-1]))
 
     def joined(results: list[Array], like: Array) -> Array:
-        whole: Array = backend.xp.concatenate(results, axis=-1) if groups > 1 else results[0]
+        whole: Array = np.concatenate(results, axis=-1) if groups > 1 else results[0]
         return whole.reshape(like.shape)
 
     def forward() -> Array:
         pairs = zip(parts(x), matrices(w))
-        return joined([backend.matmul(copier.im2col(p, window), f) for p, f in pairs], grad)
+        return joined([matmul(copier.im2col(p, window), f) for p, f in pairs], grad)
 
     def input_grad() -> Array:
-        patches = (backend.matmul(dy, f.T) for dy, f in zip(matrices(grad), matrices(w)))
+        patches = (matmul(dy, f.T) for dy, f in zip(matrices(grad), matrices(w)))
         return joined([copier.col2im(columns, part_shape, window) for columns in patches], x)
 
     def weight_grad() -> Array:
         pairs = zip(parts(x), matrices(grad))
-        return joined([backend.matmul(copier.im2col(p, window).T, dy) for p, dy in pairs], w)
+        return joined([matmul(copier.im2col(p, window).T, dy) for p, dy in pairs], w)
 
     return dict(zip(PASSES, (forward, input_grad, weight_grad)))
 
@@ -77,7 +80,7 @@ def explicit_im2col(backend: Backend, copier: Any, problem: Problem, arrays: Arr
 def numba_im2col(problem: Problem, arrays: Arrays) -> Calls:
     from minidl_kernels.lab import patches
 
-    return explicit_im2col(get_backend("cpu"), patches, problem, arrays)
+    return explicit_im2col(get_backend("cpu").matmul, patches, problem, arrays)
 
 
 def implicit_im2col(problem: Problem, arrays: Arrays) -> Calls:
@@ -131,7 +134,7 @@ def rungs(backend: Backend) -> dict[str, Rung]:
     }
     if backend.device != "cpu":
         ladder = {
-            "cuda-im2col": partial(explicit_im2col, backend, backend),
+            "cuda-im2col": partial(explicit_im2col, operator.matmul, backend),  # CuPy's is cuBLAS
             "cuda": partial(of_backend, backend.device),
         }
     return ladder | {"torch": pytorch} if find_spec("torch") else ladder

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from minidl_kernels import Array, Backend, buffers
+from minidl_kernels.cuda.launch import uses_tf32
 from minidl_kernels.lab.ladder import Rung, of_backend, on_host
 from minidl_kernels.lab.problem import Arrays, Problem
 
-TOLERANCE = 1e-4  # relative to the reference in float64
+TOLERANCE, TF32_TOLERANCE = 1e-4, 1e-3  # relative to the reference in float64
 LEAST_RUNS = 3
 SETTLE = 0.2  # seconds. BLAS's threads, which checking a result wakes, spin before they sleep
 
@@ -78,8 +79,9 @@ def measure(
     if found.shape != expected.shape:
         return Result(rung, "wrong", f"gave shape {found.shape}, not {expected.shape}")
     error = float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
-    if not error <= TOLERANCE:
-        return Result(rung, "wrong", f"relative error {error:.1e}, above {TOLERANCE:.0e}")
+    allowed = TF32_TOLERANCE if backend.device != "cpu" and uses_tf32() else TOLERANCE
+    if not error <= allowed:
+        return Result(rung, "wrong", f"relative error {error:.1e}, above {allowed:.0e}")
     scratch = scratch_bytes(call)
     times = times_of(call, backend, seconds)
     low, median, high = map(float, np.percentile(times, [25, 50, 75]))

@@ -27,8 +27,8 @@ def _arithmetic(backend: Backend) -> tuple[Callable[[], object], int]:
         from minidl_kernels.lab import peak
 
         return peak.workload()
-    square = backend.full((4096, 4096), 1, np.float32)  # a large product keeps a GPU full
-    return lambda: backend.matmul(square, square), 2 * len(square) ** 3
+    square = backend.full((4096, 4096), 1, np.float32)  # cuBLAS keeps a GPU full with this
+    return lambda: square @ square, 2 * len(square) ** 3
 
 
 def measure_limits(backend: Backend, seconds: float) -> Limits:

@@ -10,9 +10,17 @@ import cupy
 import numpy as np
 
 from tests.kernels.cuda.device_array import delegate, ndarray, streams, waits
-from tests.kernels.cuda.host_kernels import RawModule
+from tests.kernels.cuda.host_kernels import SHARED, RawModule
 
 MEMORY = 1 << 30  # bytes in the largest array
+CARD = {
+    "name": b"emulated",
+    "major": 8,
+    "totalGlobalMem": MEMORY,
+    "multiProcessorCount": 2,
+    "sharedMemPerBlockOptin": SHARED,
+    "sharedMemPerMultiprocessor": SHARED + 1024,
+}
 
 
 def __getattr__(name):
@@ -121,11 +129,7 @@ cuda = SimpleNamespace(
     runtime=SimpleNamespace(
         deviceSynchronize=lambda: waits.append("device"),
         getDevice=lambda: 0,
-        getDeviceProperties=lambda device: {
-            "name": b"emulated",
-            "totalGlobalMem": MEMORY,
-            "major": 8,
-        },
+        getDeviceProperties=lambda device: CARD,
         memGetInfo=lambda: (MEMORY, MEMORY),
     ),
 )

@@ -33,7 +33,6 @@ struct Copy {
     char* to;
     const char* from;  // null for zeros
     size_t size;
-    unsigned batch;
 };
 
 constexpr size_t STACK = 128 << 10, THREADS = 256, COPIES = 1024;
@@ -43,7 +42,7 @@ struct Thread {
     char* stack;
     enum { READY, AT_BARRIER, AT_WARP, DONE } state;
     Copy copies[COPIES];
-    unsigned started, landed, batch;
+    unsigned started;
 };
 
 static jmp_buf escape, scheduler;
@@ -123,7 +122,7 @@ static void run_together() {
     for (size_t i = 0; i < shared_size / 4; i++) words[i].awaited = false;
     for (unsigned i = 0; i < blockDim.x; i++) {
         if (!threads[i].stack) resume(i);
-        threads[i].started = threads[i].landed = threads[i].batch = 0;
+        threads[i].started = 0;
     }
     do {
         era++;
@@ -161,15 +160,13 @@ void queue_copy(char* to, const char* from, size_t size) {
     check_shared(to - shared_memory, size, true);
     for (size_t i = 0; i < size; i += 4) words[(to + i - shared_memory) / 4].awaited = true;
     Thread& me = threads[threadIdx.x];
-    me.copies[me.started++ % COPIES] = {to, from, size, me.batch};
+    if (me.started == COPIES) fail("more copies at once than the emulation has room for");
+    me.copies[me.started++] = {to, from, size};
 }
 
-void end_batch_of_copies() { threads[threadIdx.x].batch++; }
-
-void land_copies(unsigned batches_left) {
-    for (Thread& me = threads[threadIdx.x]; me.landed < me.started; me.landed++) {
-        auto [to, from, size, batch] = me.copies[me.landed % COPIES];
-        if (batch + batches_left >= me.batch) return;
+void wait_for_copies() {
+    for (Thread& me = threads[threadIdx.x]; me.started;) {
+        auto [to, from, size] = me.copies[--me.started];
         for (size_t i = 0; i < size; i += 4) words[(to + i - shared_memory) / 4].awaited = false;
         check_shared(to - shared_memory, size, true);
         from ? memcpy(to, from, size) : memset(to, 0, size);

@@ -29,19 +29,13 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 extern "C" {
 void __syncthreads();
 void queue_copy(void* to, const void* from, unsigned long size);
-void end_batch_of_copies();
-void land_copies(unsigned batches_left);
+void wait_for_copies();
 void multiply_in_warp(float* sums, const void* left, const void* right);
 }
 
 template <int N, class T>
 void start_copy(T* to, const T* from, bool present) {
     queue_copy(to, present ? from : nullptr, N * sizeof(T));
-}
-
-template <int N>
-void wait_for_copies() {
-    land_copies(N);
 }
 
 struct Two {

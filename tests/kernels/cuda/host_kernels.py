@@ -13,7 +13,7 @@ import numpy as np
 from tests.kernels.cuda.device_array import device_addresses, ndarray, queue
 
 HERE = Path(__file__).parent
-SHARED = 64 << 10  # bytes for a block: the least of any card that CUDA 13 supports
+SHARED = 99 << 10  # bytes for a block, as on a GeForce card
 CHECKS = [
     "-fsanitize=kernel-address,signed-integer-overflow,integer-divide-by-zero,alignment",
     "--param=asan-instrumentation-with-call-threshold=0",

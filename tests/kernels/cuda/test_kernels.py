@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from minidl_kernels import Window, get_backend, tracing
-from minidl_kernels.cuda import convolution, formulas, launch
+from minidl import optim
+from minidl_kernels import Update, Window, get_backend, tracing
+from minidl_kernels.cuda import convolution, formulas, launch, structs, updates
 from tests.arrays import assert_close, normal
 from tests.kernels.cuda.tour import WINDOW, assert_agrees, every_function, tour
 
@@ -123,3 +124,37 @@ def test_a_position_out_of_range_does_not_wrap_around(cuda, index):
 @given(st.integers(0, 2**64 - 1), st.floats(0, 0.999))
 def test_dropout_draws_the_same_mask_as_the_cpu(cuda, key, rate):
     assert_agrees(cuda, "dropout", normal(20, 30), rate, np.uint64([key]))
+
+
+@pytest.mark.parametrize("rule", [optim.sgd_momentum, lambda w, g, v, lr, *_: (w - lr * g, v**3)])
+def test_one_launch_updates_many_weights_each_with_its_own_settings(cuda, monkeypatch, rule):
+    """More than a table holds, of ragged sizes, some with gradients in factors."""
+    monkeypatch.setattr(updates, "LARGE", 40)
+    shapes = [(1 + number * 7 % 11, 1 + number % 9) for number in range(100)] + [(40, 77)]
+    settings, results = abs(normal(len(shapes), 3)), []
+    for backend in cuda, REFERENCE:
+        changes = []
+        for number, (rows, columns) in enumerate(shapes):
+            arrays = normal(3, rows), normal(3, columns), *normal(3, rows, columns)
+            x, dy, grad, weight, state = (backend.upload(array, "f") for array in arrays)
+            changes.append(Update(weight, grad if number % 3 else (x, dy), [state]))
+        backend.update_all(rule, changes, backend.upload(settings, "d"))
+        results.append([backend.download(a) for c in changes for a in (c.weight, *c.state)])
+    for ours, theirs in zip(*results, strict=True):
+        assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (5000, 1), (3000, 12), (700, 130), (9, 1028)])
+def test_moments_survive_a_large_mean_and_an_odd_first_value(cuda, shape):
+    x = (normal(*shape) + 1e4).astype("f")
+    x[0, 0] = 3e4
+    for ours, theirs in zip(cuda.moments(cuda.upload(x, "f")), (np.mean, np.var)):
+        np.testing.assert_allclose(cuda.download(ours), theirs(x, 0, np.float64), rtol=2e-7)
+
+
+@given(st.integers(1, 2**29), st.integers(0, 2**31 - 1))
+def test_a_divisor_divides(value, number):
+    fields = structs.divisor(value).fields
+    for n in number, 2**31 - 1, number // value * value, max(number // value * value - 1, 0):
+        assert ((n * fields["multiplier"] >> 32) + n) >> fields["shift"] == n // value
+    assert fields["multiplier"] < 2**32

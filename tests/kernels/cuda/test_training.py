@@ -11,6 +11,8 @@ import minidl as md
 from benchmarks.contenders.with_minidl import module, trainer
 from benchmarks.networks import NETWORKS, Conv, Dense, Residual, output_shape
 from minidl import nn
+from minidl.data import resident
+from minidl.devices import DEVICES
 from minidl.training import loop
 from minidl_kernels.cuda import connect, uploads
 from minidl_kernels.cuda.backend import CudaBackend
@@ -193,3 +195,19 @@ def test_without_a_driver_nothing_falls_back(emulated, monkeypatch):
     monkeypatch.setattr(runtime, "getDeviceCount", no_driver)
     with pytest.raises(OSError, match=r"NVIDIA GPU and its driver .*InsufficientDriver"):
         connect()
+
+
+@pytest.mark.parametrize("share", [resident.SHARE, 0], ids=["room", "no room"])
+def test_an_array_dataset_stays_on_the_gpu_while_it_lives(cuda, monkeypatch, share):
+    monkeypatch.setattr(resident, "SHARE", share)
+    monkeypatch.setattr(resident, "PIECE", 1000)
+    dataset = md.data.as_dataset(PAIR)
+    key = id(dataset.x), "cuda"
+    for shuffle in False, True:
+        passes = (md.data.batches(dataset, 5, shuffle=shuffle, seed=1, device=d) for d in DEVICES)
+        for (x, y), (ours, labels) in zip(*passes, strict=True):
+            assert ours.device == "cuda" and (ours.numpy() == x.numpy()).all()
+            assert labels.device == "cpu" and (labels.numpy() == y.numpy()).all()
+    assert (key in resident._copies) == bool(share)
+    del dataset, x
+    assert key not in resident._copies

@@ -45,6 +45,10 @@ def tour(backend, dtype):
     assert_agrees(
         backend, "conv_block_grads", values(*y.shape), y, winners, x, w, block, [True] * 3
     )
+    alone = ConvBlock(WINDOW, 4, TANH, None)
+    y, _ = get_backend("reference").conv_block(x, w := values(3, 2, 1, 4) / 4, bias[:4], alone)
+    assert_agrees(backend, "conv2d", x, w, bias[:4], WINDOW, 4)
+    assert_agrees(backend, "conv_block_grads", y, y, None, x, w, alone, [True] * 3)
     assert_agrees(backend, "matmul", values(50, 3), values(3, 6), bias)
     assert_agrees(backend, "matmul", values(3, 700), values(700, 8), values(8))
     assert_agrees(backend, "map", np.subtract, x, values(4))

@@ -1,0 +1,25 @@
+"""Keep an array of samples on the GPU, where a batch is gathered far faster than it can be sent."""
+
+import weakref
+
+from minidl.data.pixels import Array
+from minidl.devices import backend_for
+from minidl.tensor import Tensor, adopt
+
+SHARE = 1 / 8  # of the free memory. Training needs the rest
+PIECE = 64 << 20  # bytes sent at once, which bounds the pinned memory that they pass through
+
+_copies: dict[tuple[int, str], Tensor] = {}
+
+
+def on_device(samples: Array, device: str) -> Tensor | None:
+    """A copy of a read-only array, which lasts as long as the array. None if there is no room."""
+    key, backend = (id(samples), device), backend_for(device)
+    if key not in _copies and 0 < samples.nbytes <= SHARE * backend.free_bytes():
+        copy = backend.empty(samples.shape, samples.dtype)
+        step = max(1, PIECE // samples[0].nbytes)
+        for start in range(0, len(samples), step):
+            backend.overwrite(copy[start : start + step], samples[start : start + step])
+        _copies[key] = adopt(copy, device)
+        weakref.finalize(samples, _copies.pop, key, None)
+    return _copies.get(key)
