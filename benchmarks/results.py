@@ -78,4 +78,6 @@ def line(record: Record) -> str:
     cells += [f"{name} FAILED" for name in record["failed"]]
     found = ratio(record)
     lead = f"{found:5.2f}x" if found else ""
+    if record["device"] != "cpu" and (eager := ratio(record, EAGER)):
+        cells.append(f"{eager:.2f}x the eager peers")
     return f"{lead:>7}  {record['name']} ({record['unit']}): {', '.join(cells)}"

@@ -34,7 +34,8 @@ from minidl_kernels.interface import (
 from minidl_kernels.tracing import is_traceable
 from minidl_kernels.window import Window
 
-DROPOUT, LOG_SOFTMAX = Kernel("dropout", "dropout"), Kernel("softmax", "log_softmax")
+DROPOUT = Kernel("dropout", "dropout")
+LOG_SOFTMAX = sums.summing(Kernel("softmax", "log_softmax"))
 
 
 class CudaBackend(Backend):
@@ -139,8 +140,9 @@ class CudaBackend(Backend):
         return sums.moments(self.gpu, x)
 
     def log_softmax(self, x: Array) -> Array:
-        y = self.empty(x.shape, x.dtype)
-        self.gpu.each(LOG_SOFTMAX, x.dtype, math.prod(x.shape[:-1]), y, x, x.shape[-1])
+        y, classes = self.empty(x.shape, x.dtype), x.shape[-1]
+        lanes = min(1 << (classes // 8).bit_length(), 64)
+        self.gpu.each(LOG_SOFTMAX, x.dtype, x.size // classes * lanes, y, x, classes, lanes)
         return y
 
     def update_all(self, rule: Formula, changes: Sequence[Update], settings: Array) -> None:

@@ -122,7 +122,7 @@ class Gpu:
             if isinstance(value, on_device):
                 size, value = value.size, self.contiguous(value, width)
             elif isinstance(value, Struct):
-                size, value = value.extent, value.record(index)
+                size, value = value.extent, value.argument(index)
             elif isinstance(value, int):  # CuPy passes Python's own as long long
                 size, value = value, np.int32(value % 2**31) if index == "i" else value
             elif isinstance(value, float):

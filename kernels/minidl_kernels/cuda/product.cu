@@ -54,7 +54,8 @@ DEVICE void multiply(Squares& sums, const Real* left, const Real* right, int g, 
 #else
 
 DEVICE void multiply(Squares& sums, const Real* left, const Real* right, int g, int q) {
-#pragma unroll 8
+    // Unrolled in full, a large tile's loop is slower.
+#pragma unroll(SQUARES_DOWN * SQUARES_ACROSS < 8 ? DEPTH / 4 : 2)
     for (int term = 0; term < DEPTH; term += 4) {
         Pack<Pack<Real, 4>, 4> columns[SQUARES_ACROSS];
         UNROLL for (int j = 0; j < SQUARES_ACROSS; j++)

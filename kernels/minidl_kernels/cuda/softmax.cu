@@ -1,13 +1,25 @@
-// One thread for each row of scores.
-KERNEL log_softmax(Index count, Real* y, const Real* x, Index classes) {
-    Index row = thread_number();
-    if (row >= count) return;
-    x += row * classes;
-    y += row * classes;
+// Every lane of a row leaves its value in shared memory, then combines those of all.
+template <class Combine>
+DEVICE double across_lanes(double own, Index lanes, Combine combine) {
+    double* values = (double*)shared_memory;
+    __syncthreads();
+    values[threadIdx.x] = own;
+    __syncthreads();
+    values += threadIdx.x / lanes * lanes;
+    double all = values[0];
+    for (Index lane = 1; lane < lanes; lane++) all = combine(all, values[lane]);
+    return all;
+}
+
+// `lanes` neighbouring threads share each row of scores.
+KERNEL log_softmax(Index count, Real* y, const Real* x, Index classes, Index lanes) {
+    Index i = thread_number(), start = i < count ? i / lanes * classes : 0;
+    Index first = start + i % lanes, end = i < count ? start + classes : 0;
     Real largest = -INF;  // subtracted, so that exp cannot overflow
-    for (Index k = 0; k < classes; k++) largest = x[k] > largest ? x[k] : largest;
+    for (Index k = first; k < end; k += lanes) largest = x[k] > largest ? x[k] : largest;
+    largest = (Real)across_lanes(largest, lanes, [](double a, double b) { return a > b ? a : b; });
     double sum = 0;
-    for (Index k = 0; k < classes; k++) sum += exp(x[k] - largest);
-    Real log_sum = log((Real)sum);
-    for (Index k = 0; k < classes; k++) y[k] = x[k] - largest - log_sum;
+    for (Index k = first; k < end; k += lanes) sum += exp(x[k] - largest);
+    Real log_sum = log((Real)across_lanes(sum, lanes, [](double a, double b) { return a + b; }));
+    for (Index k = first; k < end; k += lanes) y[k] = x[k] - largest - log_sum;
 }

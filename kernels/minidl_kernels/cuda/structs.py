@@ -16,18 +16,23 @@ class Struct:
         self.fields = fields
         # The largest number that a kernel will count to with it, which decides the type of Index.
         self.extent: int = max(x.extent if isinstance(x, Struct) else x for x in fields.values())
-        self.records: dict[str, Array] = {}
+        self.arguments: dict[str, Array] = {}
 
     def record(self, index: str) -> Array:
-        """CuPy passes a NumPy array of one record by value."""
-        if index not in self.records:
-            values = {
-                name: x.record(index) if isinstance(x, Struct) else np.array([x]).astype(index)
-                for name, x in self.fields.items()
-            }
-            layout: list[Any] = [(name, x.dtype) for name, x in values.items()]
-            self.records[index] = np.array([tuple(x[0] for x in values.values())], layout)
-        return self.records[index]
+        """A NumPy array of one record, with the same layout."""
+        values = {
+            name: x.record(index) if isinstance(x, Struct) else np.array([x]).astype(index)
+            for name, x in self.fields.items()
+        }
+        layout: list[Any] = [(name, x.dtype) for name, x in values.items()]
+        return np.array([tuple(x[0] for x in values.values())], layout)
+
+    def argument(self, index: str) -> Array:
+        """CuPy passes an array of one element by value, and fastest if that has no fields."""
+        if index not in self.arguments:
+            record = self.record(index)
+            self.arguments[index] = record.view(f"V{record.itemsize}")
+        return self.arguments[index]
 
 
 @lru_cache(maxsize=4096)

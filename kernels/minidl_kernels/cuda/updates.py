@@ -23,7 +23,7 @@ class Table(Struct):
         self.rows, self.arrays, self.holds = rows, arrays, holds
         self.sizes = [weight.size for weight, *_ in arrays]
         self.starts = [0, *accumulate(-(-size // (BLOCK * PACK)) for size in self.sizes)]
-        self.extent = max(self.sizes)
+        self.extent, self.arguments = max(self.sizes), {}
 
     def record(self, index: str) -> Array:
         count, each = len(self.rows), len(self.arrays[0])

@@ -14,9 +14,9 @@ from xml.etree import ElementTree
 from minidl_kernels import get_backend
 
 ROOT = Path(__file__).parents[3]
-TESTS = ["pytest", "-q", "-m", "gpu", "-rf"]
+TESTS = ["pytest", "-q", "-m", "gpu", "-rf", "-n", "auto", "--maxprocesses", "8"]
 BENCHMARK = ["benchmarks", "--device", "cuda"]
-TESTS_LIMIT, LIMIT = 290, 460  # seconds
+TESTS_LIMIT, LIMIT = 240, 460  # seconds
 GRACE = 5  # seconds for a stopped program to write what it has
 
 

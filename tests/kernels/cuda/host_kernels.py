@@ -93,7 +93,7 @@ class RawKernel:
         arrays = [
             ("const" in p, x) for p, x in zip(self.parameters, args) if isinstance(x, ndarray)
         ]
-        for table in (x["arrays"][0] for p, x in zip(self.parameters, args) if p == "Table"):
+        for table in (x.base["arrays"][0] for p, x in zip(self.parameters, args) if p == "Table"):
             for *changed, grad in table[table[:, 0] != 0].tolist():
                 arrays += [(a == grad, device_addresses[a]) for a in (*changed, grad)]
         memories = [(const, x.memory) for const, x in arrays]
@@ -123,7 +123,7 @@ class RawKernel:
             return np.array(given.memory.ctypes.data, np.uintp)
         if kind not in TYPES:
             fits = isinstance(given, np.ndarray) and given.size == 1
-            self.expect(fits and given.dtype == _struct(self.code, kind), f"a wrong {kind}")
+            self.expect(fits and given.base.dtype == _struct(self.code, kind), f"a wrong {kind}")
             return given
         fits = isinstance(given, np.generic | int | float) and np.array(given).dtype == TYPES[kind]
         self.expect(fits, f"{type(given).__name__} for {parameter}")

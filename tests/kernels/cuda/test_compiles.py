@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import re
 from importlib.resources import files
 
 import pytest
@@ -34,15 +33,20 @@ def compile_for(nvrtc, architecture, code):
         nvrtc.destroyProgram(program)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize(("real", "index"), ["fi", "dq"])
 def test_every_kernel_compiles(emulated, nvrtc, architecture, real, index):
+    host_kernels = importlib.import_module("tests.kernels.cuda.host_kernels")
     backend = CudaBackend(emulated.xp)
     tour(backend, real)
+    backend.gpu.tf32 = architecture != "sm_75"
+    for shape in (40, 8), (37, 5):  # on tensor cores, with packs and without
+        x = backend.full(shape, 1, real)
+        backend.matmul(x, x.T), backend.matmul(x.T, x)
     backend.channel_sums(every_function, backend.full((1, 1), 1, real), 1.0)
     kernels = {kernel for kernel, _, _ in backend.gpu.compiled}
     sources = [file for file in files("minidl_kernels.cuda").iterdir() if file.name.endswith(".cu")]
-    written = re.findall(r"^KERNEL (\w+)", "".join(f.read_text() for f in sources), re.MULTILINE)
+    written = host_kernels.KERNEL.findall("".join(file.read_text() for file in sources))
     assert {kernel.name for kernel in kernels} == set(written)
 
     built = {launch.source(kernel, real, index): None for kernel in kernels}

@@ -15,14 +15,25 @@ from tests.kernels.cuda.tour import tour
     [
         ("y >= g.height", "y > g.height", "im2col: a load out of bounds"),
         ("if (i >= count)", "if (i > count)", "im2col: a store out of bounds"),
-        ("columns[i] =", "columns[i / 2] =", "im2col: a race"),
-        ("columns[i] =", "((Real*)x)[0] =", "im2col: a store to an input"),
-        ("i / channels,", "i / (channels - 1),", "im2col: integer overflow or division"),
-        ("Index groups", "long long groups", "im2col: int32 for long long"),
-        ("Real* columns", "double* columns", "im2col: a wrong array"),
-        ("top, left;", "left, top;", "im2col: a wrong Geometry"),
+        ("store(columns + i,", "store(columns + i / 8 * 4,", "im2col: a race"),
+        ("store(columns + i,", "store((Real*)x,", "im2col: a store to an input"),
+        ("load(x + source));", "load(x + source + 1));", "im2col: a misaligned access"),
+        ("out.y * g.stride_y", "out.y * (g.stride_y << 29)", "im2col: integer overflow"),
+        (
+            "(Index count, Real* columns",
+            "(long long count, Real* columns",
+            "im2col: int32 for long",
+        ),
+        ("Geometry g, Divisor taps", "Geometry g, Index taps", "im2col: ndarray for int"),
+        ("Index top, left;", "Index left, top;", "im2col: a wrong Geometry"),
         ("tap % g.size_x", "tap % g.size_y", "Mismatched elements"),
-        ("if (i >= count)", "if (i >= count - 1)", "nan location mismatch"),
+        ("if (i >= count)", "if (i >= count - WIDTH)", "nan location mismatch"),
+        ("< (Offset)height", "<= (Offset)height", "product: a load out of bounds"),
+        ("row < rows &&", "row <= rows &&", "product: a (race|store out of bounds)"),
+        ("wait_for_copies();\n        __sync", "__sync", "product: shared memory used before"),
+        ("__syncthreads();  // this slab", "//", "product: (a race in shared|shared memory used)"),
+        ("(slab & 1) *", "(slab & 1) * 2 *", "product: an access beyond shared memory"),
+        ("    Sums<N> sums = {};", "Sums<N> sums = {}; if (level) return;", "barrier that some"),
     ],
 )
 def test_a_planted_fault_is_caught(emulated, monkeypatch, right, wrong, report):
@@ -34,7 +45,7 @@ def test_a_planted_fault_is_caught(emulated, monkeypatch, right, wrong, report):
 
 def test_a_view_must_not_reach_a_kernel(emulated, monkeypatch):
     backend = CudaBackend(emulated.xp)
-    monkeypatch.setattr(backend.gpu, "contiguous", lambda array: array)
+    monkeypatch.setattr(backend.gpu, "contiguous", lambda array, width: array)
     with pytest.raises(AssertionError, match="a wrong array"):
         backend.log_softmax(backend.full((2, 3), 0, "float32").T)
 

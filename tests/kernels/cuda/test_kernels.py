@@ -82,6 +82,11 @@ def test_any_broadcast(cuda, drawn):
     assert_agrees(cuda, "map", np.subtract, *(np.array(normal(*s)) for s in drawn.input_shapes))
 
 
+@pytest.mark.parametrize("shape", [(300, 2), (7, 3, 40), (5, 1001)])
+def test_log_softmax_of_few_classes_and_many(cuda, shape):
+    assert_agrees(cuda, "log_softmax", (normal(*shape) * 50).astype("f"))
+
+
 def test_long_sums_do_not_drift(cuda):
     x = cuda.full((300_001, 3), 0.1, "float32")
     assert_close(cuda.download(cuda.bias_grad(x)), np.full(3, 30_000.1), 2e-7)
