@@ -46,6 +46,7 @@ class Optimizer(ABC):
 
     def step(self) -> None:
         """Update every weight that has a gradient."""
+        replays.note(self, "consulted")
         replays.every_time(lambda: _check(math.inf, lr=self.lr))
         groups: dict[tuple[Backend, Any], dict[int, Update]] = {}  # a back end takes each at once
         for index, param in enumerate(self.params):
@@ -54,7 +55,7 @@ class Optimizer(ABC):
                 group[index] = self._prepare(index, param)
         for (backend, _), group in groups.items():
             shape, advance = (len(group), len(self.settings(1))), partial(self._advance, [*group])
-            settings = replays.fresh(backend, shape, np.float64, advance)
+            settings = replays.fresh(backend, shape, np.float64, advance, late=True)
             backend.update_all(self.rule, list(group.values()), settings)
             for index, update in group.items():
                 self.params[index].replace(update.weight)
@@ -69,9 +70,11 @@ class Optimizer(ABC):
 
     def _advance(self, indices: list[int]) -> Array:
         """Count a step for these weights, and give a row of settings for each."""
+        rows = []
         for index in indices:
             self.steps[index] += 1
-        return np.array([self.settings(self.steps[index]) for index in indices], np.float64)
+            rows.append(self.settings(self.steps[index]))
+        return np.array(rows, np.float64)
 
     def _state(self, index: int, param: Tensor) -> list[Array]:
         """Made on first use, and kept with the weight if that moves to another device."""

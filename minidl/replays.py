@@ -1,4 +1,4 @@
-"""What ops must say so that `capture` can replay a step without running its Python.
+"""What the engine must say so that `capture` can replay a step without running its Python.
 
 Outside a captured step these functions only do the obvious thing, at once.
 """
@@ -13,17 +13,24 @@ from numpy.typing import DTypeLike
 from minidl.errors import CaptureError
 from minidl_kernels import Array, Backend, Graph, Shape
 
-Use = Literal["made", "read", "written"]
+# A tensor is made, read or written. A module or an optimizer is consulted.
+Use = Literal["made", "read", "written", "consulted"]
+Chore = Callable[[], object]
 
 
 class Watcher:
-    """Follows one call of a step. If it has a graph, the device only writes its work down."""
+    """Follows one call of a step."""
 
-    graph: Graph | None = None
-    chores: list[Callable[[], object]]  # what the host must do before each replay
-
-    def note(self, tensor: Any, use: Use) -> None:
+    def note(self, what: Any, use: Use) -> None:
         raise NotImplementedError
+
+
+class Recorder(Watcher):
+    """Follows the call in which the device only writes its work down."""
+
+    graph: Graph
+    chores: list[Chore]  # what the host must do before each replay
+    late_chores: list[Chore]  # and after those, since they cannot be taken back
 
 
 watchers: dict[int, Watcher] = {}  # by thread. Nearly always empty, which is quick to test
@@ -38,36 +45,38 @@ def watching(watcher: Watcher) -> Iterator[None]:
         del watchers[get_ident()]
 
 
-def is_watched() -> bool:
-    return get_ident() in watchers
+def current() -> Watcher | None:
+    return watchers.get(get_ident())
 
 
-def note(tensor: Any, use: Use) -> None:
-    if watcher := watchers.get(get_ident()):
-        watcher.note(tensor, use)
+def note(what: Any, use: Use) -> None:
+    if watcher := current():
+        watcher.note(what, use)
 
 
-def recorder() -> Watcher | None:
-    watcher = watchers.get(get_ident())
-    return watcher if watcher and watcher.graph else None
+def refuse(reason: str) -> None:
+    """What comes next could not be replayed."""
+    if isinstance(current(), Recorder):
+        raise CaptureError(reason)
 
 
-def every_time(chore: Callable[[], object]) -> None:
-    """Do something on the host, such as a check."""
-    if watcher := recorder():
-        watcher.chores.append(chore)
+def every_time(check: Chore) -> None:
+    if isinstance(recorder := current(), Recorder):
+        recorder.chores.append(check)
     else:
-        chore()
+        check()
 
 
-def fresh(backend: Backend, shape: Shape, dtype: DTypeLike, make: Callable[[], Array]) -> Array:
+def fresh(
+    backend: Backend, shape: Shape, dtype: DTypeLike, make: Callable[[], Array], late: bool = False
+) -> Array:
     """`make()` on the device, for values that differ from step to step."""
-    watcher = recorder()
-    if not (watcher and watcher.graph):
+    if not isinstance(recorder := current(), Recorder):
         return backend.upload(make(), dtype)
     if not backend.captures:
-        raise CaptureError(f"part of it runs on the {backend.device}")
-    with watcher.graph.paused():
+        refuse(f"part of it runs on the {backend.device}")
+    with recorder.graph.paused():
         array = backend.empty(shape, dtype)
-    watcher.chores.append(lambda: backend.overwrite(array, make()))
+    chores = recorder.late_chores if late else recorder.chores
+    chores.append(lambda: backend.overwrite(array, make()))
     return array

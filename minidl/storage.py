@@ -48,10 +48,11 @@ class Storage:
 
     def own_storage(self) -> Array:
         """Its array, safe to change in place: copied first if anybody else can see it."""
+        if replays.watchers:
+            replays.note(self, "written")
         shared, array = self.is_shared, self.array
         if shared or isinstance(array.base, type(array)) or not array.flags.c_contiguous:
-            self._value = self.backend.empty(self.shape, self.dtype)
-            self._value[...] = array
+            self._value = self.backend.upload(array, array.dtype)
         return self.array
 
     @property

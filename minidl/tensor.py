@@ -175,6 +175,8 @@ class Tensor(Storage):
 
     def _become(self, result: "Tensor") -> Self:
         """What `+=` and its kin do."""
+        if replays.watchers:
+            replays.note(self, "written")
         if result.shape != self.shape:
             raise ShapeError(f"in place, shape {self.shape} cannot become {result.shape}")
         if self.node and self.is_leaf:

@@ -34,7 +34,7 @@ MODULES = {
 # What the engine's parts call on each other.
 INTERNAL = {"array", "backend", "own_storage", "replace", "output_shape", "weight_shape", "apply"}
 INTERNAL |= {"finish", "append", "members", "arguments", "create", "parameter"}
-INTERNAL |= {"Data", "RandomTransform"}
+INTERNAL |= {"is_shared", "home", "Data", "RandomTransform"}
 
 
 def public(module):

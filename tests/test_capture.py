@@ -1,7 +1,11 @@
 """A captured step gives exactly what the plain one gives, whatever happens between its calls."""
 
+import functools
 import gc
+import sys
 import weakref
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -102,6 +106,7 @@ def snapshot_then_assign(trainer):
 
 
 def new_state(trainer):
+    trainer.kept += trainer.optimizer.state[0]
     trainer.optimizer.state = [[slot * 0 for slot in slots] for slots in trainer.optimizer.state]
 
 
@@ -154,7 +159,7 @@ def test_only_so_many_shapes_are_remembered(cuda):
     captured = capturing.Captured(lambda x: x * 2)
     for batch in range(1, 12):
         captured(images(0, batch))
-    assert len(captured.plans) == capturing.SHAPES
+    assert len(captured.plans) == capturing.captured.SHAPES
 
 
 def test_numbers_and_keywords_choose_the_recording(cuda):
@@ -213,6 +218,8 @@ def test_a_bad_label_is_the_same_error_and_moves_no_weight(cuda, after):
             lambda loss, y: loss.reshape(1, 1, 1) @ loss.reshape(1, 1, 1) @ np.ones((2, 1, 3)),
             "cuBLAS",
         ),
+        (lambda loss, y: md.binary_cross_entropy(loss, loss.detach() > 0), "labels are on the GPU"),
+        (lambda loss, y, count=md.Tensor(0.0): count.assign(1), "changes a tensor on the CPU"),  # noqa: B008
         (lambda loss, y: md.dropout([1.0], 0.5, training=True), "runs on the cpu"),
     ],
 )
@@ -236,6 +243,69 @@ def test_a_step_that_stores_tensors_is_refused(cuda):
     assert [x.item() for x in stored] == [images(n).sum().item() for n in range(3)]
 
 
+def test_a_step_that_leaves_its_gradients_to_the_caller_is_refused(cuda):
+    model = network()
+    step = md.capture(lambda x, y: md.cross_entropy(model(x), y).backward())
+    with pytest.raises(md.CaptureError, match="gradient behind"):
+        for number in range(9):
+            step(images(number), LABELS)
+            for weight in model.parameters():
+                assert weight.grad is not None
+                weight.grad = None
+
+
+def test_a_step_that_changes_an_argument_does_so_and_is_then_refused(cuda):
+    step, total = md.capture(lambda total: total.assign(total + 1)), md.Tensor(0.0, device="cuda")
+    step(total)
+    with pytest.raises(md.CaptureError, match="changes an argument"):
+        step(total)
+    assert total.item() == 1
+
+
+def test_a_bad_label_for_one_optimizer_does_not_advance_another(cuda):
+    first, second = Trainer(lambda step: step), Trainer(lambda step: step)
+    step = md.capture(lambda x, y, z: [first.step(x, y), second.step(x, z)])
+    for number in range(4):
+        step(images(number), LABELS, LABELS)
+    with pytest.raises(ValueError, match="label 3"):
+        step(images(0), LABELS, LABELS + 1)
+    assert set(first.optimizer.steps) == {4}
+
+
+class Switch(nn.Module):
+    def __init__(self):
+        self.parts = OrderedDict(inner=[nn.ReLU()])
+
+    def flip(self, x):
+        return self.parts["inner"][0](x) * (-1 if self.training else 1)
+
+    decorated = md.capture(flip)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda m: md.capture(m.flip), lambda m: m.decorated],
+    ids=["a bound method", "a decorated method"],
+)
+def test_a_module_is_followed_even_if_it_is_not_called(cuda, wrap):
+    module, x = Switch(), images(0)
+    step = wrap(module)
+    for change in module.train, module.eval, lambda: module.parts["inner"].insert(0, nn.Tanh()):
+        change()
+        for _ in range(3):
+            np.testing.assert_array_equal(step(x), module.flip(x))
+
+
+def test_a_training_step_and_an_inference_step_take_turns(cuda):
+    trainer, calls = Trainer(md.capture), []
+    infer = md.capture(lambda x: calls.append(0) or trainer.model[0](x))
+    for _ in range(6):
+        trainer.train(1)
+        with md.no_grad():
+            np.testing.assert_array_equal(infer(images(0)), trainer.model[0](images(0)))
+    assert trainer.python_calls == 3 and len(calls) == 2
+
+
 def test_a_step_that_moves_on_to_other_tensors_is_refused(cuda):
     others = iter([images(n) for n in range(3)] * 2)
     step = md.capture(lambda x: x + next(others))
@@ -247,7 +317,7 @@ def test_a_step_that_moves_on_to_other_tensors_is_refused(cuda):
 def test_odd_arguments_and_results_are_named(cuda):
     with pytest.raises(TypeError, match="takes a function"):
         md.capture(3)
-    with pytest.raises(TypeError, match="not <class 'dict'>"):
+    with pytest.raises(TypeError, match="inside a dict"):
         md.capture(lambda x, options: x)(images(0), {})
     with pytest.raises(md.CaptureError, match="but no float"):
         md.capture(lambda x: x.sum().item())(images(0))
@@ -306,7 +376,7 @@ class Noise(nn.Module):
 
 def patched():
     layer = nn.ReLU()
-    layer.forward = lambda x: x
+    layer.forward = functools.partial(lambda x, by: x * by, by=2)
     return layer
 
 
@@ -315,13 +385,49 @@ def patched():
     [
         (Noise, {}),
         (patched, {}),
-        (nn.ReLU, {"loss": lambda scores, labels: md.cross_entropy(scores, labels)}),
+        (nn.ReLU, {"loss": functools.wraps(md.cross_entropy)(lambda z, y: md.cross_entropy(z, y))}),
         (nn.ReLU, {"callbacks": [md.training.GradientNorms()]}),
     ],
 )
 def test_fit_does_not_skip_a_users_code_unasked(cuda, replays, last, options):
     fitted(network(last()), **options)
     assert not replays
+
+
+def clip(run):
+    class Clip(md.training.Callback):
+        def after_backward(self, run):
+            run.model[0].weight.grad = run.model[0].weight.grad * 0
+
+    run.callbacks.append(Clip())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        clip,
+        lambda run: run.optimizer.params.pop(),
+        lambda run: setattr(run, "optimizer", optim.SGD(run.model.parameters())),
+        lambda run: run.model.__setitem__(2, patched()),
+    ],
+)
+def test_fit_follows_what_a_callback_changes(cuda, change):
+    plain, ours = (fitted(network(), capture=c, callbacks=[change]) for c in (False, None))
+    for a, b in zip(ours, plain, strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+def test_threads_can_share_a_model(cuda):
+    model, interval = network(), sys.getswitchinterval()
+    expected = md.predict(model, PAIR[0], batch_size=2).outputs
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(lambda _: md.predict(model, PAIR[0], batch_size=2), range(40)))
+    finally:
+        sys.setswitchinterval(interval)
+    for result in results:
+        np.testing.assert_array_equal(result.outputs, expected)
 
 
 def test_fit_can_be_told_to_capture(cuda, replays):
@@ -344,7 +450,7 @@ def test_evaluate_and_predict_replay_many_batches(cuda, replays):
 
 def test_fit_frees_its_graphs_when_it_returns(cuda, monkeypatch):
     alive = weakref.WeakSet()
-    monkeypatch.setattr(graphs.CudaGraph, "launch", lambda g: (alive.add(g), g.launches.launch()))
+    monkeypatch.setattr(graphs.CudaGraph, "launch", lambda g: (alive.add(g), g.executable.launch()))
     gc.disable()
     try:
         fitted(network(), callbacks=[lambda run: alive or pytest.fail("nothing was replayed")])

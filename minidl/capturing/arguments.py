@@ -15,17 +15,16 @@ from minidl_kernels import Array
 
 
 class Arguments:
-    """One call's arguments. Arrays and lists count as tensors on the host."""
+    """One call's arguments. For a replay, arrays and lists become tensors on the CPU."""
 
     def __init__(self, given: Sequence[Any], named: dict[str, Any]) -> None:
         self.values, self.names = [*given, *named.values()], tuple(named)
         tensors = [x for x in self.values if isinstance(x, Tensor)]
-        on_gpu = [x for x in tensors if x.backend.captures]
+        on_gpu = list(filter(is_on_gpu, tensors))
         linked = any(x.requires_grad or x.probabilities for x in tensors)  # to work done outside
         self.can_replay = bool(on_gpu) and not linked
         if self.can_replay:
-            self.backend, wide = on_gpu[0].backend, on_gpu[0].dtype == np.float64
-            self.values = [_checked(x, wide) for x in self.values]
+            self.backend, self.values = on_gpu[0].backend, list(map(_checked, self.values))
 
     def signature(self) -> Hashable:
         """All that a step's Python can learn about them without reading a tensor."""
@@ -37,13 +36,18 @@ class Arguments:
         return step(*values[:count], **dict(zip(self.names, values[count:])))
 
 
-def _checked(value: Any, wide: bool) -> Any:
-    if isinstance(value, np.ndarray | list):
-        array = np.asarray(value)
-        return Tensor(array, dtype="float64" if wide and array.dtype == np.float64 else None)
-    if value is None or isinstance(value, Tensor | int | float | str | np.generic):
-        return value
-    raise TypeError(f"a captured step takes tensors, arrays, numbers and text, not {type(value)}")
+def is_on_gpu(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.backend.captures
+
+
+def _checked(value: Any) -> Any:
+    numbers = isinstance(value, list) and not any(isinstance(x, Tensor) for x in value)
+    if numbers or isinstance(value, np.ndarray):
+        return Tensor(value)
+    if isinstance(value, tuple) or not isinstance(value, Hashable):
+        kind = type(value).__name__
+        raise TypeError(f"a captured step cannot look inside a {kind}: pass its parts one by one")
+    return value
 
 
 def _outline(x: Any) -> tuple[Any, ...]:
@@ -67,11 +71,10 @@ class OnHost(Tensor):
 
     @property
     def array(self) -> Array:
-        if replays.recorder():
-            raise CaptureError(
-                "it computes with an argument that is on the CPU: give that to a loss as it is, "
-                'or first move it with .to("cuda")'
-            )
+        replays.refuse(
+            "it computes with an argument that is on the CPU: give that to a loss as it is, "
+            'or first move it with .to("cuda")'
+        )
         return super().array
 
     def to(self, device: Device | None = None, *, dtype: DTypeLike | None = None) -> Tensor:

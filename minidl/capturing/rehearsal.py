@@ -1,105 +1,107 @@
-"""Run a step as usual, and find out which tensors and modules it depends on."""
+"""Run a step as usual, and find out which tensors, modules and optimizers it depends on."""
 
 import gc
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from minidl import replays
 from minidl.capturing.arguments import Arguments, remade, stand_in
-from minidl.errors import CaptureError
 from minidl.nn import Module, observe
+from minidl.optim import Optimizer
 from minidl.tensor import Tensor
-
-SETTLING = 3  # calls in a row that may make lasting tensors, such as an optimizer's state
 
 
 class Rehearsal(replays.Watcher):
     """Tensors are held weakly: one that the user drops can no longer be what the step means."""
 
-    def __init__(self) -> None:
-        self.unsettled = 0
-        self.finished = False
+    def __init__(self, unsettled: int) -> None:
+        self.unsettled = unsettled  # how many calls in a row have left new tensors behind
+        self.uses: dict[int, tuple[weakref.ref[Tensor], set[replays.Use]]] = {}
+        self.parts: dict[int, Module | Optimizer] = {}
+        self.changes_arguments = False
+        # As of the end of the call:
+        self.older: list[tuple[weakref.ref[Tensor], bool]] = []  # each with its requires_grad
+        self.written: list[weakref.ref[Tensor]] = []
+        self.outlines: list[list[Any]] = []
 
     def run(self, step: Callable[..., Any], arguments: Arguments) -> Any:
-        self.finished = False
-        self.seen: dict[int, tuple[weakref.ref[Tensor], set[replays.Use]]] = {}
-        self.modules: dict[int, Module] = {}
-        values = [self.lend(x) if isinstance(x, Tensor) else x for x in arguments.values]
-        with replays.watching(self), observe(self.enter):
-            result = arguments.call(step, values)
-        result, values = remade(result, lambda tensor: tensor.array), []
-        self.updated = [ref for ref, uses in self.seen.values() if "written" in uses]
+        for owner in getattr(step, "__self__", None), *arguments.values:
+            if isinstance(owner, Module):
+                self.note(owner, "consulted")
+        result = remade(self.call(step, arguments), lambda tensor: tensor.array)
+        self.written = [ref for ref, uses in self.uses.values() if "written" in uses]
         self.forget_gradients()
-        older = _alive([ref for ref, uses in self.seen.values() if "made" not in uses])
-        self.tensors = [(weakref.ref(tensor), tensor.requires_grad) for tensor in older]
-        self.outlines = [(module, _outline(module)) for module in self.modules.values()]
-        self.finished = True
+        if self.unsettled and self.has_left_tensors():
+            gc.collect()  # they may be garbage
+        self.unsettled = self.unsettled + 1 if self.has_left_tensors() else 0
+        older = alive([ref for ref, _ in self.uses.values()])
+        self.older = [(weakref.ref(tensor), tensor.requires_grad) for tensor in older]
+        self.outlines = list(map(_outline, self.parts.values()))
         return result
 
-    def lend(self, x: Tensor) -> Tensor:
-        """The caller's own tensor would look like one that the step depends on."""
-        tensor = stand_in(x, x.array)
-        self.note(tensor, "made")
-        return tensor
-
-    def note(self, tensor: Tensor, use: replays.Use) -> None:
-        known = self.seen.get(id(tensor))
-        if known is None or known[0]() is not tensor:  # ids are reused
-            known = self.seen[id(tensor)] = weakref.ref(tensor), set()
-        known[1].add(use)
+    def call(self, step: Callable[..., Any], arguments: Arguments) -> Any:
+        """With stand-ins: the caller's own tensors would look like ones that the step needs."""
+        values = [stand_in(x, x.array) if isinstance(x, Tensor) else x for x in arguments.values]
+        pairs = [pair for pair in zip(arguments.values, values) if isinstance(pair[0], Tensor)]
+        for _, lent in pairs:
+            self.note(lent, "made")
+        try:
+            with replays.watching(self), observe(self.enter):
+                return arguments.call(step, values)
+        finally:
+            for given, lent in pairs:
+                if "written" in self.uses[id(lent)][1]:
+                    given.replace(lent.array)
+                    self.changes_arguments = True
 
     def enter(self, module: Module, inputs: tuple[Any, ...], run: Callable[..., Any]) -> Any:
-        self.modules[id(module)] = module
+        self.note(module, "consulted")
         return run(*inputs)
+
+    def note(self, what: Any, use: replays.Use) -> None:
+        if use == "consulted":
+            self.parts[id(what)] = what
+            return
+        known = self.uses.get(id(what))
+        if known is None or known[0]() is not what:  # ids are reused
+            known = self.uses[id(what)] = weakref.ref(what), set()
+        known[1].add(use)
 
     def forget_gradients(self) -> None:
         """A replay has none to hand out: they are in its scratch space."""
-        for tensor in _alive(self.updated):
+        for tensor in alive(self.written):
             tensor.grad = None
 
-    def is_settled(self) -> bool:
-        """Whether the next call will do just what the last one did."""
-        if not self.finished:
-            return False
-        if self.unsettled == SETTLING - 1 and self.has_kept_tensors():
-            gc.collect()  # they may be garbage
-        self.unsettled = self.unsettled + 1 if self.has_kept_tensors() else 0
-        if self.unsettled >= SETTLING:
-            raise CaptureError(
-                "this step cannot be captured: each call leaves a new tensor or gradient behind. "
-                "Return tensors instead of storing them, and update or freeze every weight"
-            )
-        return not self.unsettled and self.is_unchanged()
+    def has_left_tensors(self) -> bool:
+        return any("made" in uses and ref() is not None for ref, uses in self.uses.values())
 
-    def has_kept_tensors(self) -> bool:
-        return any("made" in uses and ref() is not None for ref, uses in self.seen.values())
-
-    def is_unchanged(self) -> bool:
-        """Whether the step's Python would still find what it found then, values aside."""
-        for ref, trained in self.tensors:
+    def still_holds(self) -> bool:
+        """Whether the step's Python would find what it found then, values aside."""
+        for ref, trained in self.older:
             if (tensor := ref()) is None or tensor.requires_grad != trained:
                 return False
-        if any(tensor.grad is not None for tensor in _alive(self.updated)):
-            return False
-        for module, before in self.outlines:
-            now = _outline(module)
+        for now, before in zip(map(_outline, self.parts.values()), self.outlines):
             if len(now) != len(before) or not all(map(operator.is_, now, before)):
                 return False
-        return True
+        return all(tensor.grad is None for tensor in alive(self.written))
 
 
-def _alive(refs: list[weakref.ref[Tensor]]) -> Iterator[Tensor]:
-    return (tensor for ref in refs if (tensor := ref()) is not None)
+def alive(refs: list[weakref.ref[Tensor]]) -> list[Tensor]:
+    return [tensor for ref in refs if (tensor := ref()) is not None]
 
 
-def _outline(module: Module) -> list[Any]:
-    """Its mode and attributes, and what its lists and dicts hold."""
-    found = [module.training, *vars(module).values()]
-    for value in vars(module).values():
-        if type(value) is list:
-            found += value
-        elif type(value) is dict:
-            found += value.values()
+def _outline(part: Module | Optimizer) -> list[Any]:
+    """All that decides what it does, with lists and dicts opened up."""
+    if isinstance(part, Optimizer):  # its settings are worked out anew for each replay
+        todo: list[Any] = [part.rule, part.params, part.state]
+    else:
+        todo = [part.training, *vars(part).values()]
+    found = []
+    for value in todo:
+        if isinstance(value, (list, dict)):
+            todo += value.values() if isinstance(value, dict) else value
+        else:
+            found.append(value)
     return found

@@ -2,6 +2,8 @@
 
 import weakref
 
+import numpy as np
+
 from minidl.data.pixels import Array
 from minidl.devices import backend_for
 from minidl.tensor import Tensor, adopt
@@ -14,6 +16,8 @@ _copies: dict[tuple[int, str], Tensor] = {}
 
 def on_device(samples: Array, device: str) -> Tensor | None:
     """A copy of a read-only array, which lasts as long as the array. None if there is no room."""
+    if (base := samples.base) is not None and np.asarray(base).flags.writeable:
+        return None  # it could change behind the copy's back
     key, backend = (id(samples), device), backend_for(device)
     if key not in _copies and 0 < samples.nbytes <= SHARE * backend.free_bytes():
         copy = backend.empty(samples.shape, samples.dtype)

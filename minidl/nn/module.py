@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from minidl import autograd
+from minidl import autograd, replays
 from minidl.devices import backend_for, use_backend
 from minidl.errors import Foreign, ShapeError
 from minidl.ops.windows import NCHW, whole
@@ -155,6 +155,8 @@ class Module:
 
     @property
     def training(self) -> bool:
+        if replays.watchers:
+            replays.note(self, "consulted")
         return _thread.modes.get(id(self), self._training)
 
     @training.setter

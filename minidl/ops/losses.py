@@ -141,6 +141,8 @@ def _batch(scores: Any) -> Tensor:
 def _in_order(scores: Any, labels: Any) -> tuple[Tensor, Tensor | Array]:
     """Keras takes the labels first, and that order would give a plausible number here too."""
     scores = _batch(scores)
+    if isinstance(labels, Tensor) and labels.backend.captures:
+        replays.refuse("its labels are on the GPU, from where they must be fetched to be checked")
     predicted = isinstance(labels, Tensor) and labels.probabilities
     plain = not (scores.probabilities or scores.requires_grad)
     if predicted and plain and scores.numpy().any() and np.isin(scores.numpy(), (0, 1)).all():

@@ -1,6 +1,5 @@
 """Capture that nobody asked for. A replay skips Python, so only minidl's own code qualifies."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,10 +13,13 @@ from minidl.training.task import run_model
 WORTHWHILE = 5  # batches from which a recording pays for itself
 
 
-def is_ours(part: object) -> bool:
-    """Whether minidl defines this function or object, and any function that has been set on it."""
-    inner = filter(inspect.isroutine, getattr(part, "__dict__", {}).values())
-    return all(str(getattr(x, "__module__", "")).startswith("minidl.") for x in (part, *inner))
+def is_ours(part: Any) -> bool:
+    """Whether minidl defines this function; or this module or optimizer, and what it runs."""
+    functions = [getattr(part, name) for name in ("forward", "step", "rule") if hasattr(part, name)]
+    # Not a function's `__module__`, which a decorator copies.
+    origins = [getattr(f, "__globals__", {}).get("__name__", "") for f in functions or [part]]
+    origins += [type(part).__module__] * bool(functions)
+    return all(origin.startswith("minidl.") for origin in origins)
 
 
 class WhereSafe:

@@ -19,17 +19,18 @@ class Step:
         # Not a method, which would close a cycle and keep a graph's memory after `fit` returns.
         self.plain = partial(_learn, run, task, self.weights)
         self.fast: Callable[[Tensor, Tensor], Outcome] = self.plain
-        hooked = any(map(_looks_at_gradients, run.callbacks))
-        if capture and hooked:
+        if capture and any(map(_looks_at_gradients, run.callbacks)):
             raise ValueError("capture=True leaves no moment for a callback's after_backward")
         if capture:
             self.fast = Captured(self.plain)
-        elif capture is None and not hooked and is_ours(task.loss) and is_ours(run.optimizer):
+        elif capture is None and is_ours(task.loss) and is_ours(run.optimizer):
             self.fast = WhereSafe(self.plain)
 
     def __call__(self, x: Tensor, y: Tensor) -> Outcome:
-        same = self.parts == (self.run.model, self.run.optimizer)  # a callback may swap them
-        return self.fast(x, y) if same else self.plain(x, y)
+        run = self.run  # a callback may have changed any of it
+        hooked = any(map(_looks_at_gradients, run.callbacks))
+        same = self.parts == (run.model, run.optimizer)
+        return self.fast(x, y) if same and not hooked else self.plain(x, y)
 
 
 def _learn(run: Run, task: Task, weights: list[Tensor], x: Tensor, y: Tensor) -> Outcome:

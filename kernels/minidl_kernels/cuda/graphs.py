@@ -36,7 +36,7 @@ class CudaGraph(Graph):
                 with suppress(RuntimeError):  # the first error may have spoilt the capture
                     stream.end_capture()
                 raise
-            self.launches = stream.end_capture()
+            self.executable = stream.end_capture()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -44,7 +44,7 @@ class CudaGraph(Graph):
             yield
 
     def launch(self) -> None:
-        self.launches.launch()
+        self.executable.launch()
 
     def _set_aside(self, size: int) -> Any:
         self.room -= size

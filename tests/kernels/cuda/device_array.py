@@ -6,6 +6,7 @@ and notes each time that the host would have to wait for the GPU.
 
 import inspect
 import re
+import threading
 import weakref
 from functools import cache, partial, partialmethod
 from types import SimpleNamespace
@@ -17,7 +18,22 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 waits = []  # why the host has waited, each time
 
 device_addresses = weakref.WeakValueDictionary()  # the arrays whose address has been asked for
-streams = [SimpleNamespace(captured=None)]  # the last is the current one
+
+
+class Streams(threading.local):
+    """Each thread has its own current stream."""
+
+    null = SimpleNamespace(captured=None)
+
+    def __init__(self):
+        self.stack = []
+
+    @property
+    def current(self):
+        return self.stack[-1] if self.stack else self.null
+
+
+streams = Streams()
 
 ATTRIBUTES = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides")
 READING = ("item", "tolist", "__bool__", "__float__", "__int__", "__repr__")
@@ -26,14 +42,14 @@ SIZED_BY_VALUES = ("nonzero", "flatnonzero", "argwhere", "unique", "bincount", "
 
 
 def wait(why):
-    if streams[-1].captured is not None:
+    if streams.current.captured is not None:
         raise RuntimeError("operation not permitted when stream is capturing")
     waits.append(why)
 
 
 def queue(work, arrays):
     """Do it, or write it down. Like a real graph, this one does not keep the arrays alive."""
-    if (captured := streams[-1].captured) is None:
+    if (captured := streams.current.captured) is None:
         return work()
     owners = [x if x.base is None else x.base for x in arrays if isinstance(x, ndarray)]
     captured.append((work, [weakref.ref(x) for x in owners if not x.scratch]))
@@ -77,7 +93,7 @@ def delegate(real, function, *args, **kwargs):
         signature(real).bind(*args, **kwargs)
     if function.__name__ in SIZED_BY_VALUES:
         wait(function.__name__)
-    if function.__name__ in CUBLAS and streams[-1].captured is not None:
+    if function.__name__ in CUBLAS and streams.current.captured is not None:
         raise NotImplementedError("calling cuBLAS API during stream capture is unsupported")
     plain = {key: unwrap(value) for key, value in kwargs.items()}
     call = np.errstate(all="ignore")(partial(function, *unwrap(args), **plain))
@@ -86,7 +102,7 @@ def delegate(real, function, *args, **kwargs):
         queue(call, [*args, out])
         return out
     result = wrap(call(), args[0])
-    if streams[-1].captured is not None and isinstance(result, ndarray) and result.base is None:
+    if streams.current.captured is not None and isinstance(result, ndarray) and result.base is None:
         queue(lambda memory=result.memory: np.copyto(memory, call()), args)
     return result
 
@@ -94,7 +110,7 @@ def delegate(real, function, *args, **kwargs):
 class ndarray(NDArrayOperatorsMixin):
     def __init__(self, memory, base=None):
         self.memory, self.base = memory, base
-        self.scratch = streams[-1].captured is not None  # its memory belongs to a graph
+        self.scratch = streams.current.captured is not None  # its memory belongs to a graph
 
     def __getattr__(self, name):
         real = getattr(cupy.ndarray, name)
@@ -161,7 +177,7 @@ class ndarray(NDArrayOperatorsMixin):
         """On another stream, the copy is only queued."""
         assert arr.dtype == self.dtype and arr.shape == self.shape and self.flags.c_contiguous
         assert stream.captured is None, "a graph would read the host's memory at each launch"
-        if stream is streams[-1]:
+        if stream is streams.current:
             self.memory[...] = arr
         else:
             stream.queue.append(lambda memory=self.memory: np.copyto(memory, arr))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import cupy
 import numpy as np
 
-from tests.kernels.cuda.device_array import delegate, ndarray, streams, waits
+from tests.kernels.cuda.device_array import Streams, delegate, ndarray, streams, waits
 from tests.kernels.cuda.host_kernels import SHARED, RawModule
 
 MEMORY = 1 << 30  # bytes in the largest array
@@ -38,7 +38,7 @@ def empty(shape, dtype):
 
 
 def array(obj, dtype=None, order="K"):
-    assert streams[-1].captured is None or np.ndim(obj) == 0, "no copy from the host in a graph"
+    assert streams.current.captured is None or np.ndim(obj) == 0, "no copy from the host in a graph"
     return ndarray(np.array(obj.memory if isinstance(obj, ndarray) else obj, dtype, order=order))
 
 
@@ -65,11 +65,11 @@ class Stream:
         self.queue, self.captured = [], None
 
     def __enter__(self):
-        streams.append(self)
+        streams.stack.append(self)
         return self
 
     def __exit__(self, *error):
-        streams.pop()
+        streams.stack.pop()
 
     def begin_capture(self):
         self.captured = []
@@ -116,11 +116,11 @@ class Event:
         return self.waits < 0 or any(why != "event" for why in waits[self.waits :])
 
 
-streams[0] = Stream()
+Streams.null = Stream()
 cuda = SimpleNamespace(
     Stream=Stream,
     Event=Event,
-    get_current_stream=lambda: streams[-1],
+    get_current_stream=lambda: streams.current,
     get_allocator=lambda: bytearray,
     using_allocator=nullcontext,
     MemoryPool=lambda allocator: SimpleNamespace(malloc=allocator),

@@ -197,6 +197,14 @@ def test_without_a_driver_nothing_falls_back(emulated, monkeypatch):
         connect()
 
 
+def test_a_dataset_that_can_still_change_is_sent_batch_by_batch(cuda):
+    buffer = np.zeros((9, 2), np.float32)
+    dataset = md.data.ArrayDataset(buffer[:4], range(4))
+    for value in 1, 2:
+        buffer[...] = value
+        assert (next(iter(md.data.batches(dataset, 4, device="cuda")))[0].numpy() == value).all()
+
+
 @pytest.mark.parametrize("share", [resident.SHARE, 0], ids=["room", "no room"])
 def test_an_array_dataset_stays_on_the_gpu_while_it_lives(cuda, monkeypatch, share):
     monkeypatch.setattr(resident, "SHARE", share)
