@@ -1,4 +1,4 @@
-"""NVIDIA GPUs: the kernels in the `.cu` files here, and cuBLAS, both through CuPy."""
+"""NVIDIA GPUs: the kernels in the `.cu` files here, compiled and launched through CuPy."""
 
 import importlib
 

@@ -203,12 +203,11 @@ class CudaBackend(Backend):
         self, x: Array, w: Array, bias: Array | None, block: ConvBlock
     ) -> tuple[Array, Array | None]:
         window, groups, activation, pool = block
+        activation = activation or IDENTITY
         if pool:
             y = self.conv2d(x, w, bias, window, groups)
-            return pooling.max_pool(self.gpu, y, pool, activation or IDENTITY)
-        return convolution.forward(
-            self.gpu, x, w, bias, window, groups, activation or IDENTITY
-        ), None
+            return pooling.max_pool(self.gpu, y, pool, activation)
+        return convolution.forward(self.gpu, x, w, bias, window, groups, activation), None
 
     def conv_block_grads(
         self,

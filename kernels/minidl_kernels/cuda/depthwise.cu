@@ -37,7 +37,8 @@ KERNEL depthwise_input_grad(Index count, Real* dx, const Real* grad, const Real*
 KERNEL depthwise_weight_grad(Real* dw, const Real* grad, const Real* x, Geometry g, Spread s) {
     auto terms = [&](Index pixel, Index column) {
         Index i = pixel * g.channels + column % g.channels;
-        Index source = under(g, locate(i, g.out_height, g.out_width, g.channels), column / g.channels);
+        Place out = locate(i, g.out_height, g.out_width, g.channels);
+        Index source = under(g, out, column / g.channels);
         return Pack<Pack<>, 1>{source < 0 ? same(0) : times(load(x + source), load(grad + i))};
     };
     sum_rows<1>(s, terms, [&](Index slice, Index column, Sums<1> sums) {

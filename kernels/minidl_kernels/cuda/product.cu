@@ -25,7 +25,7 @@ struct Job {
 #if TENSOR_CORES
 
 // The tensor cores cut a factor off after 10 bits, which would shrink every product. This adds, on
-// average, the half unit that they drop: as good as rounding, and several times cheaper.
+// average, the half unit that they drop: nearly as good as rounding, in one instruction.
 DEVICE float nudged(float factor) { return factor * (1 + 0.7213f / 2048); }
 
 // Terms, rows and columns may come in any order, if all agree on it. So each lane hands the tensor

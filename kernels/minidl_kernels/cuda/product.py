@@ -43,6 +43,7 @@ def run(
     if not out.size:
         return out
     kernel, blocks, threads, job, splits = _plan(gpu, product, dtype, activation)
+    arrays = gpu.contiguous(arrays[0]), gpu.contiguous(arrays[1])  # they have packs of their own
     if splits == 1:
         gpu.launch(kernel, dtype, blocks, threads, out, *arrays, bias, *structs, job)
         return out

@@ -186,7 +186,7 @@ void multiply_in_warp(float* sums, const unsigned* left, const unsigned* right) 
     pause(Thread::AT_WARP);
 }
 
-// Gives what went wrong, or null. Outputs come first among the buffers, since one may be an input too.
+// Gives what went wrong, or null. Outputs come first among the buffers: one may be an input too.
 const char* run_grid(void (*call)(void**), void** arguments, unsigned blocks, unsigned each,
                      size_t shared, Buffer* first, size_t count) {
     buffers = first, buffers_end = first + count, blockDim.x = each, thread = 0;

@@ -58,12 +58,13 @@ def test_tf32_does_not_shrink_products_and_keeps_small_integers_and_nan(cuda):
 
 @pytest.mark.parametrize("flip_a", [False, True])
 @pytest.mark.parametrize("flip_b", [False, True])
-def test_transposed_and_unaligned_matrices(cuda, flip_a, flip_b):
+@pytest.mark.parametrize("columns", [23, 24])
+def test_transposed_and_unaligned_matrices(cuda, flip_a, flip_b, columns):
     def on_device(x, flip):
         laid = x.T if flip else x
         view = cuda.upload(np.append(0, laid), "f")[1:].reshape(laid.shape)
         return view.T if flip else view
 
-    a, b = normal(20, 36), normal(36, 24)
+    a, b = normal(20, 36), normal(36, columns)
     found = cuda.download(cuda.matmul(on_device(a, flip_a), on_device(b, flip_b)))
     np.testing.assert_allclose(found, a @ b, atol=2e-5)
