@@ -57,3 +57,9 @@ def test_results_of_two_machines_are_not_mixed(tmp_path):
 
 def test_every_section_has_a_table():
     assert list(report.HEADINGS) == list(SECTIONS)
+
+
+def test_on_a_gpu_the_ratio_is_to_the_fastest_peer_and_never_to_minidl_itself():
+    values = {"minidl": 2, "minidl-plain": 1, "torch": 9, "torch-tuned": 8, "torch-graph": 3}
+    row = {"name": "a", "unit": "ms", "device": "cuda", "values": values, "failed": {}}
+    assert results.line(row).startswith("  1.50x") and "4.00x the eager" in results.line(row)

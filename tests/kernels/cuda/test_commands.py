@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks.contenders import with_minidl
+from benchmarks.networks import Dense, Network, fresh_weights
+from benchmarks.tasks import Settings, Task
 from minidl import cli
 from minidl_kernels.lab import roofline
+from tests.arrays import normal
 from tests.kernels.cuda import __main__ as check
 
 SAMPLE_TESTS = """
@@ -74,3 +78,11 @@ def test_the_gpu_check_does_not_pass_for_want_of_a_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(check, "get_backend", no_gpu)
     with pytest.raises(SystemExit, match="no GPU"):
         check.main(["--json", str(tmp_path / "gpu.json")])
+
+
+def test_the_benchmark_checks_a_replay_from_the_same_start(cuda):
+    network = Network((6,), (Dense(4), "tanh", Dense(3)), optimizer="rprop", lr=0.1)
+    task = Task("train", network, fresh_weights(network), [(normal(5, 6), np.arange(5) % 3)])
+    jobs = [with_minidl.train(task, Settings(1, "cuda", captured=c)) for c in (False, True)]
+    for plain, replayed in zip(*(job.evidence(job.step(0)) for job in jobs), strict=True):
+        np.testing.assert_array_equal(replayed, plain)
