@@ -3,6 +3,7 @@
 from functools import cache
 
 from minidl_kernels.interface import (
+    IDENTITY,
     Activation,
     Array,
     Backend,
@@ -15,6 +16,7 @@ from minidl_kernels.interface import (
 from minidl_kernels.window import Pair, Window
 
 __all__ = [
+    "IDENTITY",
     "Activation",
     "Array",
     "Backend",

@@ -35,6 +35,9 @@ class Activation(NamedTuple):
     backward: Formula  # (grad, y) -> the gradient of x
 
 
+IDENTITY = Activation("identity", lambda x: x, lambda grad, y: grad)
+
+
 class ConvBlock(NamedTuple):
     """A convolution, and what follows it."""
 

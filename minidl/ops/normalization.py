@@ -9,9 +9,7 @@ from minidl.autograd import Gradients, Op
 from minidl.errors import ShapeError
 from minidl.ops import fusion
 from minidl.tensor import Tensor, as_tensor
-from minidl_kernels import Activation, Array, Formula
-
-NOTHING = Activation("nothing", lambda x: x, lambda grad, y: grad)
+from minidl_kernels import IDENTITY, Activation, Array, Formula
 
 
 @cache
@@ -49,7 +47,7 @@ def _moved(old_mean: Any, old_var: Any, mean: Any, var: Any, unbias: Any, moment
 
 
 class BatchNorm(Op):
-    activation = NOTHING
+    activation = IDENTITY
 
     def __init__(self, mean: Array, variance: Array, eps: float, from_batch: bool) -> None:
         self.mean, self.variance, self.eps, self.from_batch = mean, variance, eps, from_batch

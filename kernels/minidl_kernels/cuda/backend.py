@@ -18,10 +18,10 @@ from minidl_kernels.cuda import (
     sums,
     updates,
 )
-from minidl_kernels.cuda.formulas import IDENTITY
 from minidl_kernels.cuda.launch import Gpu, Kernel
 from minidl_kernels.cuda.uploads import Uploader
 from minidl_kernels.interface import (
+    IDENTITY,
     Array,
     Backend,
     ConvBlock,

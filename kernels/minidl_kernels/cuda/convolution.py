@@ -49,10 +49,8 @@ def parts(x_shape: Shape, window: Window, itemsize: int) -> Iterator[Part]:
 
 def im2col(gpu: Gpu, x: Array, window: Window) -> Array:
     columns = gpu.empty((whole(x.shape, window).length, window.taps * x.shape[3]), x.dtype)
-    kernel, where = (
-        Kernel("convolution", "im2col", width_for(x.shape[3])),
-        geometry(x.shape, window),
-    )
+    kernel = Kernel("convolution", "im2col", width_for(x.shape[3]))
+    where = geometry(x.shape, window)
     gpu.each(kernel, x.dtype, columns.size, columns, x, where, divisor(window.taps))
     return columns
 
@@ -76,10 +74,8 @@ def forward(
 ) -> Array:
     if x.shape[3] == groups == w.shape[3]:
         return depthwise.forward(gpu, x, w, bias, window, activation)
-    shape, job = (
-        window.output_shape(x.shape, w.shape[3]),
-        _forward(x.shape, w.shape, window, groups),
-    )
+    shape = window.output_shape(x.shape, w.shape[3])
+    job = _forward(x.shape, w.shape, window, groups)
     return product.run(gpu, job, shape, (x, w), bias, activation)
 
 
@@ -92,10 +88,8 @@ def input_grad(
         return product.run(gpu, _backward(x_shape, w.shape, window, groups), x_shape, (grad, w))
     dx, grads = gpu.empty(x_shape, grad.dtype), grad.reshape(-1, w.shape[3])
     for part in parts(x_shape, window, grad.itemsize):
-        job, shape = (
-            _to_columns(part.length, w.shape, groups),
-            (part.length, window.taps * x_shape[3]),
-        )
+        job = _to_columns(part.length, w.shape, groups)
+        shape = part.length, window.taps * x_shape[3]
         col2im(gpu, dx, product.run(gpu, job, shape, (grads[part.rows], w)), window, groups, part)
     return dx
 

@@ -4,10 +4,9 @@ import math
 from functools import lru_cache
 
 from minidl_kernels.cuda import formulas, sums
-from minidl_kernels.cuda.formulas import IDENTITY
 from minidl_kernels.cuda.launch import Gpu, Kernel, width_for
 from minidl_kernels.cuda.structs import geometry
-from minidl_kernels.interface import Activation, Array, Shape
+from minidl_kernels.interface import IDENTITY, Activation, Array, Shape
 from minidl_kernels.window import Window
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl_kernels.cuda import formulas
-from minidl_kernels.cuda.launch import Gpu, Kernel, width_for
+from minidl_kernels.cuda.launch import Gpu, Kernel, macros, width_for
 from minidl_kernels.cuda.structs import Struct, divisor
 from minidl_kernels.interface import Array, Formula, Shape
 from minidl_kernels.tracing import is_traceable, trace
@@ -108,5 +108,5 @@ def _definitions(formula: Formula, accesses: list[str], results: int) -> str:
         "OUTPUTS": [f"Real* out{i}" for i in range(results)],
         "TARGETS": [f"out{i}" for i in range(results)],
     }
-    lines = [f"#define {name} {', '.join(parts)}" for name, parts in lists.items()]
-    return "\n".join([formulas.function("formula", formula, len(accesses)), *lines])
+    defined = macros(**{name: ", ".join(parts) for name, parts in lists.items()})
+    return formulas.function("formula", formula, len(accesses)) + defined

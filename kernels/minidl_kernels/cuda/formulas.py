@@ -2,10 +2,8 @@
 
 import math
 
-from minidl_kernels.interface import Activation, Formula
+from minidl_kernels.interface import Formula
 from minidl_kernels.tracing import trace
-
-IDENTITY = Activation("identity", lambda x: x, lambda grad, y: grad)
 
 # Every value is a Real, so a comparison gives 0 or 1.
 EXPRESSIONS = {

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from minidl_kernels.cuda import formulas
-from minidl_kernels.cuda.formulas import IDENTITY
 from minidl_kernels.cuda.launch import C_TYPES, Gpu, Kernel, width_for
 from minidl_kernels.cuda.structs import geometry
-from minidl_kernels.interface import Activation, Array, Shape
+from minidl_kernels.interface import IDENTITY, Activation, Array, Shape
 from minidl_kernels.window import Window
 
 

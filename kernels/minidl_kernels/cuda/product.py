@@ -7,10 +7,9 @@ import numpy as np
 
 from minidl_kernels.cuda import factors, formulas, sums, tiling
 from minidl_kernels.cuda.factors import Factor
-from minidl_kernels.cuda.formulas import IDENTITY
 from minidl_kernels.cuda.launch import Gpu, Kernel, macros, width_for
 from minidl_kernels.cuda.structs import Struct, divisor
-from minidl_kernels.interface import Activation, Array, Shape
+from minidl_kernels.interface import IDENTITY, Activation, Array, Shape
 
 
 class Product(NamedTuple):

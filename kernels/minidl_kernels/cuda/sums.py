@@ -8,10 +8,9 @@ import numpy as np
 
 from minidl_kernels.cuda import elementwise
 from minidl_kernels.cuda.elementwise import Operands, Plan
-from minidl_kernels.cuda.formulas import IDENTITY
 from minidl_kernels.cuda.launch import BLOCK, Gpu, Kernel, width_for
 from minidl_kernels.cuda.structs import Struct, divisor
-from minidl_kernels.interface import Array
+from minidl_kernels.interface import IDENTITY, Array
 
 BLOCKS = 512  # enough to fill a large GPU
 TERMS = 4  # a thread adds at least this many, if there are that many
