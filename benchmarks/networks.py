@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 Array = NDArray[np.float32]
 Shape = tuple[int, ...]
 
+RPROP_STEPS = 1e-10, 0.1  # the least and the largest, as in the fashion tutorial
+
 
 @dataclass(frozen=True)
 class Conv:

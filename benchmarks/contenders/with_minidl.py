@@ -9,9 +9,20 @@ import numpy as np
 
 import minidl as md
 from benchmarks import breadth
-from benchmarks.networks import Array, Conv, Dense, Dropout, Layer, Network, Pool, Residual
+from benchmarks.networks import (
+    RPROP_STEPS,
+    Array,
+    Conv,
+    Dense,
+    Dropout,
+    Layer,
+    Network,
+    Pool,
+    Residual,
+)
 from benchmarks.tasks import WARM_UP, Job, Settings, Task
 from minidl import data, nn, optim
+from minidl_kernels import get_backend
 
 version = metadata.version("minidl")
 
@@ -39,15 +50,7 @@ def configure(settings: Settings) -> None:
 
 
 def device_seconds(work: Callable[[], object]) -> float:
-    from cupy import cuda
-
-    start, end = cuda.Event(), cuda.Event()
-    cuda.Device().synchronize()
-    start.record()
-    work()
-    end.record()
-    end.synchronize()
-    return float(cuda.get_elapsed_time(start, end)) / 1e3
+    return get_backend("cuda").seconds(work)
 
 
 def module(layer: Layer) -> nn.Module:
@@ -107,7 +110,9 @@ def assign(model: nn.Module, weights: list[Array]) -> None:
 def optimizer_for(model: nn.Module, network: Network) -> Any:
     if network.optimizer == "momentum":
         return optim.SGD(model.parameters(), network.lr, momentum=0.9)
-    rules = {"sgd": optim.SGD, "adam": optim.Adam, "rmsprop": optim.RMSprop, "rprop": optim.Rprop}
+    if network.optimizer == "rprop":
+        return optim.Rprop(model.parameters(), network.lr, step_sizes=RPROP_STEPS)
+    rules = {"sgd": optim.SGD, "adam": optim.Adam, "rmsprop": optim.RMSprop}
     return rules[network.optimizer](model.parameters(), network.lr)
 
 

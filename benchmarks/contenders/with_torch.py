@@ -15,14 +15,24 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, random_split
 
 from benchmarks import breadth
-from benchmarks.networks import Array, Conv, Dense, Dropout, Layers, Pool, Residual, output_shape
+from benchmarks.networks import (
+    RPROP_STEPS,
+    Array,
+    Conv,
+    Dense,
+    Dropout,
+    Layers,
+    Pool,
+    Residual,
+    output_shape,
+)
 from benchmarks.tasks import WARM_UP, Job, Settings, Task
 
 version = torch.__version__
 
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cross_entropy": F.cross_entropy,
-    "binary_cross_entropy": lambda z, y: F.binary_cross_entropy_with_logits(z[:, 0], y.float()),
+    "binary_cross_entropy": lambda z, y: F.binary_cross_entropy_with_logits(z[:, 0], y.to(z)),
     "squared_error": lambda z, y: F.mse_loss(z, y, reduction="sum") / 2,
 }
 FUNCTIONS = SimpleNamespace(
@@ -140,7 +150,7 @@ def optimizer_for(model: nn.Module, task: Task, settings: Settings) -> torch.opt
         "momentum": lambda: torch.optim.SGD(*given, momentum=0.9, fused=fused),
         "adam": lambda: torch.optim.Adam(*given, fused=fused, **graph),
         "rmsprop": lambda: torch.optim.RMSprop(*given, alpha=0.9, eps=1e-7, **graph),
-        "rprop": lambda: torch.optim.Rprop(*given, step_sizes=(1e-10, 0.1), **graph),
+        "rprop": lambda: torch.optim.Rprop(*given, step_sizes=RPROP_STEPS, **graph),
     }[task.network.optimizer]()
 
 

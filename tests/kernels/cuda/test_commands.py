@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.contenders import with_minidl
 from benchmarks.networks import Dense, Network, fresh_weights
+from benchmarks.race import on_disk
 from benchmarks.tasks import Settings, Task
+from benchmarks.worker import Service
 from minidl import cli
 from minidl_kernels.lab import roofline
 from tests.arrays import normal
@@ -80,9 +81,15 @@ def test_the_gpu_check_does_not_pass_for_want_of_a_gpu(monkeypatch, tmp_path):
         check.main(["--json", str(tmp_path / "gpu.json")])
 
 
-def test_the_benchmark_checks_a_replay_from_the_same_start(cuda):
+@pytest.mark.parametrize("kind", ["train", "infer"])
+def test_the_benchmark_checks_a_replay_from_the_same_start_and_times_it(cuda, monkeypatch, kind):
+    monkeypatch.setattr("minidl.set_threads", lambda count: None)  # it would outlast the test
     network = Network((6,), (Dense(4), "tanh", Dense(3)), optimizer="rprop", lr=0.1)
-    task = Task("train", network, fresh_weights(network), [(normal(5, 6), np.arange(5) % 3)])
-    jobs = [with_minidl.train(task, Settings(1, "cuda", captured=c)) for c in (False, True)]
-    for plain, replayed in zip(*(job.evidence(job.step(0)) for job in jobs), strict=True):
+    task = Task(kind, network, fresh_weights(network), [(normal(5, 6), np.arange(5) % 3)])
+    services = [Service("minidl", Settings(1, "cuda", captured=c)) for c in (False, True)]
+    with on_disk(task) as path:
+        for service in services:
+            service.prepare(path)
+    for plain, replayed in zip(*(service.first_step() for service in services), strict=True):
         np.testing.assert_array_equal(replayed, plain)
+    assert all(service.turn(2) > 0 for service in services)

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import minidl as md
-from benchmarks.contenders.with_minidl import module, trainer
-from benchmarks.networks import NETWORKS, Conv, Dense, Residual, output_shape
+from benchmarks.contenders.with_minidl import build, module, trainer
+from benchmarks.networks import NETWORKS, Conv, Dense, Residual, fresh_weights, output_shape
+from benchmarks.tasks import Settings, Task
 from minidl import nn
 from minidl.data import resident
 from minidl.devices import DEVICES
@@ -35,17 +36,23 @@ def narrowed(layers):
     return tuple(map(narrow, layers))
 
 
-def training_step(name, device):
-    """A tutorial's network with smaller images and fewer filters, and a step on one batch."""
-    md.seed(0)
+def reduced(name):
+    """A tutorial's network with smaller images and fewer filters, and one batch for it."""
     network = NETWORKS[name]
     shape = (SIDES[name],) * 2 + network.input_shape[2:] if name in SIDES else network.input_shape
-    model = nn.Sequential(*map(module, narrowed(network.layers)), input_shape=shape).to(device)
     (outputs,) = output_shape(network.layers, network.input_shape)
     labels = np.arange(4) % max(outputs, 2)
     labels = np.eye(outputs)[labels] if network.loss == "squared_error" else labels
+    network = replace(network, input_shape=shape, layers=narrowed(network.layers))
+    return network, normal(4, *shape), labels
+
+
+def training_step(name, device):
+    md.seed(0)
+    network, x, labels = reduced(name)
+    model = nn.Sequential(*map(module, network.layers), input_shape=network.input_shape).to(device)
     step = trainer(model, network)
-    return model, lambda: step(normal(4, *shape), labels)
+    return model, lambda: step(x, labels)
 
 
 @pytest.fixture
@@ -67,6 +74,26 @@ def test_a_step_agrees_with_the_reference_and_repeats_exactly(cuda, name):
     for ours, again, theirs in zip(outcome("cuda"), outcome("cuda"), expected, strict=True):
         assert_close(ours, theirs, 2e-4)
         assert (ours == again).all()
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_captured_training_follows_pytorch(cuda, torch, name):
+    """In float64, because training multiplies a rounding error step after step."""
+    from benchmarks.contenders import with_torch
+
+    network, x, labels = reduced(name)
+    task = Task("train", network.without_dropout(), fresh_weights(network))
+    model = build(task, Settings(1, "cuda")).to(dtype="float64")
+    peer = with_torch.build(task, settings := Settings(1)).double()
+    ours = md.capture(trainer(model, network))
+    theirs = with_torch.trainer(peer, task, with_torch.optimizer_for(peer, task, settings))
+    batch = [with_torch.tensor(a, settings) for a in (x, labels)]
+    x = md.Tensor(x, dtype="float64", device="cuda")
+    labels = md.Tensor(labels, dtype="float64", device="cuda") if labels.ndim > 1 else labels
+    for _ in range(8):
+        assert ours(x, labels).item() == pytest.approx(theirs(*batch).item(), rel=1e-9)
+    for weight, expected in zip(model.parameters(), peer.parameters(), strict=True):
+        assert_close(weight, with_torch.as_ours(expected).numpy(), 1e-9)
 
 
 @pytest.mark.parametrize("name", NETWORKS)
