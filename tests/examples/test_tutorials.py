@@ -1,4 +1,4 @@
-"""Each example, run for a few steps on its real data."""
+"""Each example, run for a few steps on its real data, on the CPU and on a GPU."""
 
 import runpy
 import sys
@@ -12,21 +12,28 @@ from PIL import Image
 import minidl as md
 from minidl import data
 from minidl.data import catalog
-from tests.conftest import require
+from tests.conftest import on, require
 from tests.test_models import imagenet_weights
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
+on_hardware = pytest.mark.parametrize("device", on("cpu", "gpu"), indirect=True)
+# The emulation is too slow for the convolutional networks at full size.
+emulated_too = pytest.mark.parametrize("device", on("cpu", "emulated", "gpu"), indirect=True)
+
 
 @pytest.fixture
-def run(data_dir, tmp_path, monkeypatch):
+def run(data_dir, device, tmp_path, monkeypatch):
     """Gives the script's variables, once it has drawn exactly the pictures named."""
 
     def run(name, pictures, *options):
         script = str(EXAMPLES / f"{name}.py")
         monkeypatch.syspath_prepend(EXAMPLES)
-        monkeypatch.setattr(sys, "argv", [script, "--out", str(tmp_path), *map(str, options)])
+        options = "--out", tmp_path, "--device", device, *options
+        monkeypatch.setattr(sys, "argv", [script, *map(str, options)])
         variables = runpy.run_path(script, run_name="__main__")
+        models = [value for value in variables.values() if isinstance(value, md.nn.Module)]
+        assert {weight.device for model in models for weight in model.parameters()} == {device}
         assert {path.stem for path in tmp_path.glob("*.png")} == set(pictures.split())
         for path in tmp_path.glob("*.png"):
             with Image.open(path) as picture:
@@ -48,6 +55,7 @@ def flower_pictures(*networks):
     return " ".join(["classes", *(f"{name}_{kind}" for name in networks for kind in kinds)])
 
 
+@on_hardware
 def test_horses(run, capsys):
     made = run("horses", "samples curves feature_maps", "--epochs", 1, "--steps", 1)
     assert sizes(made["model"]) == (40_165_409, [298, 149, 147, 73, 71, 35])
@@ -58,6 +66,7 @@ def test_horses(run, capsys):
     assert all(path.name in printed for path in made["guess"].paths)
 
 
+@on_hardware
 def test_cards(run, capsys):
     pictures = "channels curves test_cards confusion_training confusion_test"
     made = run("cards", pictures, "--epochs", 1)
@@ -67,6 +76,7 @@ def test_cards(run, capsys):
     assert capsys.readouterr().out.count("true \\ predicted") == 2
 
 
+@on_hardware
 def test_flowers(run, capsys):
     made = run("flowers", flower_pictures("SimpleCNN", "ResNet-18"), "--epochs", 1, "--steps", 2)
     assert sizes(made["simple"]) == (46_070_373, [220, 106])
@@ -76,6 +86,7 @@ def test_flowers(run, capsys):
     assert capsys.readouterr().out.count("reloaded model gives the same") == 2
 
 
+@on_hardware
 def test_flowers_pretrained(run):
     imagenet_weights()
     made = run("flowers", flower_pictures("pretrained"), "--pretrained", "--epochs", 1)
@@ -83,6 +94,7 @@ def test_flowers_pretrained(run):
     assert made["history"]["val_loss"][-1] < np.log(5)  # better than a guess
 
 
+@on_hardware
 def test_fashion(run, data_dir):
     roots = (root / "fashion-mnist" for root in (data_dir, catalog.SYSTEM_DATA))
     folder = next((root for root in roots if any(root.glob("*-ubyte.gz"))), None)
@@ -93,6 +105,7 @@ def test_fashion(run, data_dir):
     assert made["errors"][-1] < made["errors"][0] / 2
 
 
+@emulated_too
 def test_fashion_from_a_table_with_constant_columns(run, data_dir):
     table = data_dir / "fashion-mnist" / "fashion-mnist_test.csv"
     made = run("fashion", "curves network predictions", "--epochs", 5, "--data", table)
@@ -100,6 +113,7 @@ def test_fashion_from_a_table_with_constant_columns(run, data_dir):
     assert np.isfinite(made["errors"]).all()
 
 
+@on_hardware
 def test_faces(run, data_dir):
     require(find_spec("scipy"), "SciPy")
     made = run("faces", "curves test_faces", "--epochs", 2)
@@ -110,6 +124,7 @@ def test_faces(run, data_dir):
     assert len(made["train"]) == 360
 
 
+@on_hardware
 def test_faces_at_full_size(run):
     require(find_spec("scipy"), "SciPy")
     made = run("faces", "curves test_faces", "--epochs", 1, "--size", 64)
