@@ -102,6 +102,8 @@ def with_winograd(problem: Problem, arrays: Arrays) -> Calls:
 def pytorch(problem: Problem, arrays: Arrays) -> Calls:
     """PyTorch at its best: channels-last, with as many threads, at the same precision."""
     torch = importlib.import_module("torch")  # optional, so the type checker must not need it
+    if not isinstance(arrays.x, np.ndarray) and not torch.cuda.is_available():
+        raise NotImplementedError("this PyTorch cannot use the GPU")
     torch.set_num_threads(threads.count())
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = uses_tf32(), True
     x, grad = (torch.from_dlpack(a).permute(0, 3, 1, 2) for a in (arrays.x, arrays.grad))

@@ -1,6 +1,7 @@
 """The commands that take a GPU."""
 
 import json
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -49,9 +50,10 @@ def test_train_predict_and_info(cuda, tmp_path, capsys):
 
 def test_bench_climbs_the_gpu_ladder(cuda, capsys, monkeypatch):
     monkeypatch.setattr(roofline, "measure_limits", lambda *_: roofline.Limits(1, 1))  # it is slow
+    if find_spec("torch") and "emulated" in cuda.describe()["gpu"]:  # it cannot read those arrays
+        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     problem = ["--batch", "1", "--input", "6x6x4", "--filters", "4", "--milliseconds", "1"]
-    rungs = ["--rungs", "cuda-im2col", "cuda"]
-    assert not cli.main(["bench", "--device", "cuda", *problem, *rungs])
+    assert not cli.main(["bench", "--device", "cuda", *problem])
     printed = capsys.readouterr().out
     assert "cuda-im2col" in printed and "weight-grad" in printed and "failed" not in printed
 
