@@ -28,7 +28,8 @@ def gradcheck(
     if samples < 1:
         raise ValueError(f"samples must be at least 1, not {samples}")
     state = randomness.get_state()
-    arguments = [_widen(x) for x in inputs]
+    device = next((x.device for x in (function, *inputs) if isinstance(x, Module | Tensor)), "cpu")
+    arguments = [_widen(x, device) for x in inputs]
     checked = {f"input {i}": x for i, x in enumerate(arguments) if isinstance(x, Tensor)}
     if isinstance(function, Module):
         function = copy.deepcopy(function)
@@ -66,9 +67,10 @@ def gradcheck(
     return True
 
 
-def _widen(x: Any) -> Any:
+def _widen(x: Any, device: str) -> Any:
     if isinstance(x, Tensor | np.ndarray | list | float) and np.asarray(x).dtype.kind == "f":
-        return Tensor(x, requires_grad=True, dtype="float64")
+        place = x.device if isinstance(x, Tensor) else device
+        return Tensor(x, requires_grad=True, dtype="float64", device=place)
     return x
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minidl import nn
+from minidl import nn, replays
 from minidl.data import Preprocessing, transforms
 from minidl.errors import ShapeError
 from minidl.nn.layers import Layer
@@ -30,13 +30,15 @@ class Normalize(Layer):
         for step in done:
             scale, shift = scale * step.std, shift + scale * step.mean
         if not (done or x.preprocessing) and x.size:
-            _check_range(float(x.array.min()), float(x.array.max()))
+            _check_range(x)
         row = (x.shape[2], len(shift))  # broadcasting along a last axis of 3 is slow
         return x * np.full(row, scale) + np.full(row, shift)
 
 
-def _check_range(low: float, high: float) -> None:
+def _check_range(x: Tensor) -> None:
     """Leaves room for added noise, but not for pixels that are normalised or in 0..255."""
+    replays.refuse("it checks the range of bare pixels: use a dataset that has a preprocessing")
+    low, high = float(x.array.min()), float(x.array.max())
     if low < -0.5 or high > 1.5:
         raise ValueError(
             f"this model normalises its own input, so it takes pixels in 0..1, not {low:.3g} to "

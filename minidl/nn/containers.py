@@ -41,7 +41,7 @@ class Sequential(Module):
         """A layer; or for a slice, a Sequential that shares those layers."""
         if isinstance(index, slice):
             part = Sequential(*self.layers[index])
-            part.device, part.training = self.device, self.training
+            part.training = self.training
             return part
         return self.layers[index]
 

@@ -12,7 +12,7 @@ from minidl import autograd, replays
 from minidl.devices import backend_for, use_backend
 from minidl.errors import Foreign, ShapeError
 from minidl.ops.windows import NCHW, whole
-from minidl.tensor import Tensor
+from minidl.tensor import Tensor, as_tensor
 from minidl_kernels import Shape
 
 # (module, its inputs, a function that runs it on inputs) -> its output
@@ -47,9 +47,9 @@ class Module:
     """Subclass it, keep layers and tensors as attributes, and write `forward`."""
 
     _training = True
+    _device: str | None = None
     frozen = False
     built = True  # False on a layer that has yet to see the size of its input
-    device = "cpu"
     input_shape: Shape | None = None  # of one example
     classes: list[Any] | None = None  # what each output stands for
     preprocessing: Any = None  # how a picture becomes an input: see `data.Preprocessing`
@@ -116,18 +116,10 @@ class Module:
 
     def named_modules(self) -> list[tuple[str, "Module"]]:
         """Itself (named "") and every module inside it, each once, with dotted names."""
-        found: dict[int, tuple[str, Module]] = {}
-        todo: list[tuple[str, Module]] = [("", self)]
-        while todo:
-            path, module = todo.pop()
-            if id(module) not in found:
-                found[id(module)] = path, module
-                inner = [(_join(path, n), m) for n, m in module.members() if isinstance(m, Module)]
-                todo += reversed(inner)
-        return list(found.values())
+        return list(_walk(self))
 
     def modules(self) -> list["Module"]:
-        return [module for _, module in self.named_modules()]
+        return [module for _, module in _walk(self)]
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor worth saving, each once: parameters, and constants such as statistics."""
@@ -203,17 +195,28 @@ class Module:
     def unfreeze(self) -> Self:
         return self.freeze(False)
 
+    @property
+    def device(self) -> str:
+        """Where it was moved or built. Until then, where the modules inside it are."""
+        return next((module._device for _, module in _walk(self) if module._device), "cpu")
+
+    @device.setter
+    def device(self, device: str) -> None:
+        self._device = device
+
     def to(self, device: str | None = None, *, dtype: str | None = None) -> Self:
         """Move it, in place. The tensors stay the same objects, so optimizers follow."""
         backend_for(device or self.device)  # fails here, with nothing moved, if there is none
         for module in self.modules():
-            module.device = device or module.device
+            if device:
+                module.device = device
             for _, tensor in module.members():
                 if isinstance(tensor, Tensor) and tensor.is_leaf:
                     moved = tensor.to(device, dtype=dtype if tensor.dtype.kind == "f" else None)
                     if moved is not tensor:
                         tensor.replace(moved.array, device)
-                        tensor.grad = None
+                        if tensor.grad is not None:
+                            tensor.grad = as_tensor(tensor.grad).to(device, dtype=moved.dtype)
         return self
 
 
@@ -233,6 +236,17 @@ def _keeping_tensors(init: Callable[..., None]) -> Any:
                 tensor.role = "constant"
 
     return wrapped
+
+
+def _walk(root: Module) -> Iterator[tuple[str, Module]]:
+    seen, todo = set(), [("", root)]
+    while todo:
+        path, module = todo.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield path, module
+            inner = [(_join(path, n), m) for n, m in module.members() if isinstance(m, Module)]
+            todo += reversed(inner)
 
 
 _HOLDERS = (Module, Tensor, list, tuple, dict)

@@ -9,7 +9,7 @@ from minidl.autograd import Gradients, Op
 from minidl.errors import ShapeError
 from minidl.ops.activations import logistic
 from minidl.ops.logits import OnLogits, apply_loss, behind
-from minidl.tensor import Tensor, adopt, as_tensor
+from minidl.tensor import Tensor, adopt, as_tensor, together
 from minidl_kernels import Array, Shape
 
 
@@ -104,10 +104,16 @@ def binary_cross_entropy(scores: Any, labels: Any) -> Tensor:
     return apply_loss(BinaryCrossEntropy(), scores, logits, targets)
 
 
+def each_against_the_rest(scores: Tensor, labels: Tensor) -> Tensor:
+    """Binary cross-entropy for a sigmoid for each class, where the labels are class numbers."""
+    logits = behind(scores, "sigmoid")
+    return apply_loss(BinaryCrossEntropy(), scores, logits, _one_hot_beside(labels, logits))
+
+
 def mse(a: Any, b: Any) -> Tensor:
     """The mean squared difference."""
     a = _batch(as_tensor(a, like=b if isinstance(b, Tensor) else None))
-    b = _beside(b, a)
+    a, b = together(a, as_tensor(b, like=a))
     _check_same_shape(a.shape, b.shape)
     return ((a - b.reshape(a.shape)) ** 2).mean()  # type: ignore[no-any-return]
 

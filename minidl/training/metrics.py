@@ -25,7 +25,7 @@ class Tally:
 
     def add(self, loss: Tensor, output: Tensor, labels: Tensor) -> None:
         self.backend = output.backend
-        self.losses.append(loss.array.reshape(1))
+        self.losses.append(loss.to(output.device).array.reshape(1))
         self.sizes.append(len(output))
         if self.classes:
             self.picked.append(picked_classes(output))

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from minidl import models
 from minidl.data import ArrayDataset, Dataset, Preprocessing, transforms
 from minidl.nn import Module, observe
-from minidl.ops.losses import binary_cross_entropy, cross_entropy, mse
+from minidl.ops.losses import binary_cross_entropy, cross_entropy, each_against_the_rest, mse
 from minidl.tensor import Tensor
 from minidl_kernels import Array
 
@@ -78,13 +77,8 @@ def find_task(output: Tensor, dataset: Dataset, loss: Loss | None) -> Task:
         )
         return Task(loss, width(output) if one_hot or loss is cross_entropy else None)
     numbers = labels[0].size * width(output) == output.size and bool((labels % 1 == 0).all())
-    loss = loss or (_each_against_the_rest if sigmoid and numbers else cross_entropy)
+    loss = loss or (each_against_the_rest if sigmoid and numbers else cross_entropy)
     return Task(loss, width(output) if numbers else None)
-
-
-def _each_against_the_rest(output: Tensor, labels: Tensor) -> Tensor:
-    rows = labels.numpy().reshape(*output.shape[:-1], 1) == np.arange(width(output))
-    return binary_cross_entropy(output, rows)
 
 
 def picked_classes(output: Tensor) -> Array:

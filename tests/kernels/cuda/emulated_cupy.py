@@ -38,8 +38,10 @@ def empty(shape, dtype):
 
 
 def array(obj, dtype=None, order="K"):
+    if isinstance(obj, ndarray):
+        return obj.astype(dtype or obj.dtype, order)
     assert streams.current.captured is None or np.ndim(obj) == 0, "no copy from the host in a graph"
-    return ndarray(np.array(obj.memory if isinstance(obj, ndarray) else obj, dtype, order=order))
+    return ndarray(np.array(obj, dtype, order=order))
 
 
 def asarray(a, dtype=None):
