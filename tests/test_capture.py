@@ -323,8 +323,7 @@ def test_odd_arguments_and_results_are_named(cuda):
         md.capture(lambda x: x.sum().item())(images(0))
 
 
-@pytest.mark.gpu
-def test_a_step_too_large_for_a_graph_runs_plainly(gpu, monkeypatch):
+def test_a_step_too_large_for_a_graph_runs_plainly(cuda, monkeypatch):
     monkeypatch.setattr(graphs, "SHARE", 0)
     assert assert_same_as_plain(lambda trainer: trainer.train(6)) == 7
 

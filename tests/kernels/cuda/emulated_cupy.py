@@ -2,7 +2,8 @@
 
 import math
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
 
@@ -21,6 +22,8 @@ CARD = {
     "sharedMemPerBlockOptin": SHARED,
     "sharedMemPerMultiprocessor": SHARED + 1024,
 }
+# Told the size of each new array, so that it can refuse. NumPy provides the memory.
+allocator = ContextVar("allocator", default=lambda size: None)
 
 
 def __getattr__(name):
@@ -34,6 +37,7 @@ def empty(shape, dtype):
     """Filled with ones in every bit, so that a float which nothing wrote is NaN."""
     if (size := math.prod(shape) * np.dtype(dtype).itemsize) > MEMORY:
         raise cupy.cuda.memory.OutOfMemoryError(size, 0)
+    allocator.get()(size)
     return ndarray(np.full(size, 255, np.uint8).view(dtype).reshape(shape))
 
 
@@ -50,6 +54,15 @@ def asarray(a, dtype=None):
 
 def asnumpy(a):
     return a.get()
+
+
+@contextmanager
+def using_allocator(function):
+    token = allocator.set(function)
+    try:
+        yield
+    finally:
+        allocator.reset(token)
 
 
 def get_default_memory_pool():
@@ -123,8 +136,8 @@ cuda = SimpleNamespace(
     Stream=Stream,
     Event=Event,
     get_current_stream=lambda: streams.current,
-    get_allocator=lambda: bytearray,
-    using_allocator=nullcontext,
+    get_allocator=allocator.get,
+    using_allocator=using_allocator,
     MemoryPool=lambda allocator: SimpleNamespace(malloc=allocator),
     get_elapsed_time=lambda start, end: (end.time - start.time) * 1000,
     alloc_pinned_memory=bytearray,
