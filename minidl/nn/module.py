@@ -99,7 +99,7 @@ class Module:
         shape = tuple(whole(length, "input_shape") for length in input_shape)
         with self.evaluating(), use_backend("reference"), observe(None):  # compiles no kernel
             self(np.zeros((1, *shape), np.float32))
-        self.input_shape = shape
+        self.input_shape, self.device = shape, self.device  # so that no call has to look for it
         return self
 
     def multiply_adds(self, output_shape: Shape) -> int:
@@ -198,7 +198,7 @@ class Module:
     @property
     def device(self) -> str:
         """Where it was moved or built. Until then, where the modules inside it are."""
-        return next((module._device for _, module in _walk(self) if module._device), "cpu")
+        return self._device or next((m._device for _, m in _walk(self) if m._device), "cpu")
 
     @device.setter
     def device(self, device: str) -> None:

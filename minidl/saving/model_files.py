@@ -167,7 +167,7 @@ class _Plan:
         for name, module in self.modules.items():
             module.frozen = name in self.frozen
             module.input_shape = self.shapes.get(name) or module.input_shape
-        self.model.classes = self.classes
+        self.model.classes, self.model.device = self.classes, self.model.device  # as `build` does
         set_preprocessing(self.model, self.preprocessing)
         return self.model
 
