@@ -40,7 +40,7 @@ def _comparison(compare: np.ufunc) -> Callable[["Tensor", Any], Any]:
     def method(a: "Tensor", b: Any) -> Any:
         if b is None or isinstance(b, str):
             return NotImplemented
-        a, b = together(a, as_tensor(b, like=a))
+        a, b = together(a, b)
         operators.check_broadcast(a.shape, b.shape)
         return adopt(a.backend.xp.asarray(compare(a.array, b.array)), a.device)
 
@@ -299,8 +299,9 @@ def as_tensor(value: Any, like: Tensor | None = None) -> Tensor:
     return Tensor(value, dtype=like.dtype if like.dtype.kind == "f" else None, device=like.device)
 
 
-def together(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def together(a: Tensor, other: Any) -> tuple[Tensor, Tensor]:
     """Both on the GPU if either is there: for labels, which wait on the CPU until they are used."""
+    b = as_tensor(other, like=a)
     device = b.device if a.device == "cpu" else a.device
     return a.to(device), b.to(device)
 

@@ -212,12 +212,17 @@ class Module:
                 module.device = device
             for _, tensor in module.members():
                 if isinstance(tensor, Tensor) and tensor.is_leaf:
-                    moved = tensor.to(device, dtype=dtype if tensor.dtype.kind == "f" else None)
-                    if moved is not tensor:
-                        tensor.replace(moved.array, device)
-                        if tensor.grad is not None:
-                            tensor.grad = as_tensor(tensor.grad).to(device, dtype=moved.dtype)
+                    _move(tensor, device, dtype)
         return self
+
+
+def _move(tensor: Tensor, device: str | None, dtype: str | None) -> None:
+    moved = tensor.to(device, dtype=dtype if tensor.dtype.kind == "f" else None)
+    if moved is tensor:
+        return
+    tensor.replace(moved.array, device)
+    if tensor.grad is not None:
+        tensor.grad = as_tensor(tensor.grad, like=tensor).to(device, dtype=tensor.dtype)
 
 
 def _keeping_tensors(init: Callable[..., None]) -> Any:

@@ -113,7 +113,7 @@ def each_against_the_rest(scores: Tensor, labels: Tensor) -> Tensor:
 def mse(a: Any, b: Any) -> Tensor:
     """The mean squared difference."""
     a = _batch(as_tensor(a, like=b if isinstance(b, Tensor) else None))
-    a, b = together(a, as_tensor(b, like=a))
+    a, b = together(a, b)
     _check_same_shape(a.shape, b.shape)
     return ((a - b.reshape(a.shape)) ** 2).mean()  # type: ignore[no-any-return]
 
