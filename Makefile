@@ -2,15 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint dev
+# The workers share the cores, so threads that wait must sleep and not spin.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+
+.PHONY: demo test test-rest lint dev
 
 demo: .venv/installed
 	$(BIN)/minidl demo
 
-# The workers share the cores, so threads that wait must sleep and not spin.
 test: dev
-	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) --skip-slow $(ARGS)
+
+test-rest: dev
+	$(PYTEST) --rest $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, settings
 import minidl as md
 from tests.kernels.cuda import devices
 
+pytest_plugins = ["tests.stages"]
+
 # Each back end, with the device whose tensors it computes. The shared tests run on all of them.
 BACKENDS = {"reference": "cpu", "im2col": "cpu", "cpu": "cpu", "emulated": "cuda", "gpu": "cuda"}
 

@@ -85,6 +85,8 @@ def chosen_rungs(args: argparse.Namespace) -> dict[str, ladder.Rung]:
     backend = backend_for(args.device)
     offered = ladder.rungs(backend)
     if unknown := [name for name in args.rungs or () if name not in offered]:
+        if unknown[0] == "torch":
+            raise ValueError("the rung 'torch' needs PyTorch: pip install torch")
         raise ValueError(f"there is no rung {unknown[0]!r} here: choose from {', '.join(offered)}")
     if args.kernel and "forward" not in args.passes:
         raise ValueError("a --kernel is a forward pass: add forward to --passes")

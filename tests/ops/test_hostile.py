@@ -184,6 +184,7 @@ def test_hostile_arguments(device, name):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_layout_does_not_change_a_result(device, name):
     @settings(max_examples=settings.default.max_examples // 8)

@@ -68,6 +68,7 @@ def test_implicit_im2col(shape, filters, window, groups, side):
                 checks.check_block(draw, direct, shape, filters, window, pool, groups)
 
 
+@pytest.mark.slow  # each size and tile compiles kernels of its own
 @pytest.mark.parametrize("size, tile", [(k, n) for k in KERNEL_SIZES for n in tile_sides(k)])
 @settings(max_examples=12)
 @given(images(16), st.integers(16, 70), pairs(0, 7), pairs(0, 7), sides)

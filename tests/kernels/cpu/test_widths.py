@@ -18,6 +18,7 @@ TARGETS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_width(name):
     """With that instruction set if the host has it, and otherwise with its tile shape."""
