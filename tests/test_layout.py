@@ -21,7 +21,7 @@ KERNELS = [
     "lab",
 ]
 ENGINE = [
-    "errors randomness devices",
+    "errors randomness devices files",
     "autograd replays",
     "storage operators",
     "tensor",

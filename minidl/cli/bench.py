@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from minidl import models, nn
+from minidl import models, nn, plots
 from minidl.cli.options import add_device, natural, positive
 from minidl.devices import backend_for, use_backend
+from minidl.files import check_writable
 from minidl.nn.module import observe
 from minidl.ops.windows import window_over
 from minidl.training.tables import printable
@@ -107,9 +108,18 @@ def aligned(*texts: str) -> str:
     return "".join(text.rjust(len(title) + 2) for text, title in zip(texts, COLUMNS))
 
 
+def check_plot(path: Path) -> None:
+    """Fail before the measurements, not after them."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"the plot's name must end in .png, .svg or .pdf, not {path.name!r}")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {path.parent} for the plot")
+    check_writable(path)
+
+
 def run(args: argparse.Namespace) -> int:
     if args.plot:
-        roofline.check_target(args.plot)
+        check_plot(args.plot)
     # With --json the tables are progress, and neither they nor a user's prints may spoil the JSON.
     with redirect_stdout(sys.stderr if args.json else sys.stdout):
         limits, rows = print_tables(args)
@@ -117,7 +127,9 @@ def run(args: argparse.Namespace) -> int:
         machine = backend_for(args.device).describe() | limits._asdict()
         print(json.dumps({"machine": machine, "results": rows}, indent=1))
     if args.plot:
-        roofline.plot(rows, limits, args.plot)
+        figure = plots.figure(2.6 + 3 * len({row["pass"] for row in rows}), 4.2)
+        roofline.plot(figure, rows, limits)
+        figure.savefig(args.plot)
     return int(any(row["status"] in ("wrong", "failed") for row in rows))
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from minidl.data.downloads import cache_folder, download, local_copy, retrieve, unpack
-from minidl.data.images import FilePath, image_files
+from minidl.data.images import image_files
+from minidl.files import FilePath
 
 
 @dataclass(frozen=True)

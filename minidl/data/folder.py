@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 
 from minidl.data import pixels as px
 from minidl.data.dataset import Dataset
-from minidl.data.images import FilePath, decode, image_files
+from minidl.data.images import decode, image_files
 from minidl.data.pixels import Array, Size
 from minidl.data.preprocessing import Preprocessing
 from minidl.data.transforms import Normalize, Resize, Step, as_steps
+from minidl.files import FilePath
 
 MEMORY = 2**30
 

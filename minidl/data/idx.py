@@ -11,8 +11,8 @@ from typing import overload
 import numpy as np
 
 from minidl.data.dataset import ArrayDataset
-from minidl.data.images import FilePath
 from minidl.data.pixels import Array
+from minidl.files import FilePath
 
 TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 MAX_RANK = 8

@@ -11,8 +11,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from minidl.data import pixels as px
 from minidl.data.pixels import Array, Size
+from minidl.files import FilePath
 
-FilePath = str | os.PathLike[str]
 Source = FilePath | Image.Image
 
 # Pillow knows more formats, but some are not pictures (HDF5) or start other programs (EPS).

@@ -14,9 +14,9 @@ from typing import Any, TextIO
 import numpy as np
 
 from minidl.data.dataset import ArrayDataset
-from minidl.data.images import FilePath
 from minidl.data.pixels import Array, check_choice
 from minidl.data.table_layout import Layout, Line, find_layout, number, split_line
+from minidl.files import FilePath
 
 MAX_LINE = 2**23  # characters
 HEAD = 30  # lines from which the layout is worked out

@@ -9,8 +9,8 @@ from PIL import Image
 
 import minidl as md
 from minidl import data, optim, plots
+from minidl.files import check_writable
 from minidl.plots.canvas import INK, ORANGE
-from minidl.training.checkpoints import check_writable
 
 FASHION = Path(__file__).with_name("fashion")  # its LICENSE gives the credit
 CLASSES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")  # noqa: SIM905

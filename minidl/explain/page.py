@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from minidl.data.images import FilePath
 from minidl.devices import use_backend
 from minidl.explain import maps, stages
 from minidl.explain.inputs import one_picture, visible
 from minidl.explain.trace import Trace
+from minidl.files import FilePath, write_atomically
 from minidl.nn import Module
 from minidl.ops.windows import whole
 from minidl_kernels import Array
@@ -44,8 +44,7 @@ def write_page(
         script="\n".join((web / name).read_text("utf-8") for name in SCRIPTS),
         data=json.dumps(content, default=_pack).replace("<", "\\u003c"),  # no name can end the tag
     )
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_text(html, "utf-8")
+    write_atomically(target, html.encode())
     return target
 
 

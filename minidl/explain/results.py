@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from minidl import plots
-from minidl.data.images import FilePath
+from minidl.files import FilePath
 from minidl.plots.pictures import draw
 from minidl_kernels import Array
 
@@ -26,7 +25,7 @@ class Result:
         """Its figure; saved too, if given a `path`."""
         figure = self.figure()
         if path is not None:
-            figure.savefig(Path(path).expanduser())
+            figure.savefig(path)
         return figure
 
     def _repr_png_(self) -> bytes:

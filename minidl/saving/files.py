@@ -1,24 +1,17 @@
 """Named arrays and a JSON object in one file, which is never left half written."""
 
 import json
-import os
-import secrets
-import shutil
-import time
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from minidl.data.images import FilePath
+from minidl.files import FilePath, write_atomically
 from minidl_kernels import Array
 
 KEY = "minidl"  # ours, in safetensors' metadata
 MAX_HEADER = 8 * 2**20  # bytes of names and JSON
-PARTIAL = ".minidl-{}.partial"
-ABANDONED_AFTER = 3600  # seconds
 
 
 def write_file(path: FilePath, arrays: Mapping[str, Any], info: Mapping[str, Any]) -> None:
@@ -30,10 +23,7 @@ def write_file(path: FilePath, arrays: Mapping[str, Any], info: Mapping[str, Any
     contents = save(ordered, {KEY: json.dumps(info, separators=(",", ":"), default=_plain)})
     if _header_size(contents) > MAX_HEADER:
         raise ValueError(f"cannot save {path}: its metadata is over {MAX_HEADER:,} bytes")
-    try:
-        _replace(Path(path).expanduser().resolve(), contents)
-    except OSError as error:
-        raise OSError(error.errno, f"cannot save {path}: {error.strerror}") from error
+    write_atomically(path, contents)
 
 
 def read_file(path: FilePath) -> tuple[dict[str, Array], dict[str, Any]]:
@@ -78,36 +68,3 @@ def _plain(value: Any) -> Any:
     if not isinstance(value, np.generic | np.ndarray):
         raise TypeError(f"cannot save a {type(value).__name__} as JSON")
     return value.tolist()
-
-
-def _replace(target: Path, contents: bytes) -> None:
-    """Write beside the target, wait for the disk, and only then rename."""
-    if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
-        raise OSError(13, "it exists, and is not a writable file")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    _sweep(target.parent)
-    partial = target.with_name(PARTIAL.format(secrets.token_hex(8)))
-    try:
-        with partial.open("xb") as file:
-            with suppress(OSError):  # a private file stays private; there may be none yet
-                shutil.copymode(target, partial)
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-    with suppress(OSError):  # make the rename last too, on systems that can
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-
-
-def _sweep(folder: Path) -> None:
-    """Delete what killed processes left half written."""
-    for partial in folder.glob(PARTIAL.format("?" * 16)):
-        with suppress(OSError):
-            if time.time() - partial.stat().st_mtime > ABANDONED_AFTER:
-                partial.unlink()

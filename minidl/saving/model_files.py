@@ -7,7 +7,7 @@ import numpy as np
 
 from minidl import nn
 from minidl.data import Data, Preprocessing, as_dataset
-from minidl.data.images import FilePath
+from minidl.files import FilePath
 from minidl.models import set_preprocessing
 from minidl.saving import architecture
 from minidl.saving.architecture import Entry

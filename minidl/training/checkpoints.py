@@ -1,6 +1,5 @@
 """A checkpoint is a model file, which `load` opens, with the rest of the run's state added."""
 
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minidl import randomness
-from minidl.data.images import FilePath
+from minidl.files import FilePath, check_writable
 from minidl.nn import Module
 from minidl.saving import pack, read_file, unpack, write_file
 from minidl.tensor import Tensor
@@ -17,17 +16,6 @@ from minidl.training.history import History
 from minidl_kernels import Array
 
 VERSION = 1  # raise it with any change that an older release would misread; go on reading them all
-
-
-def check_writable(path: FilePath) -> None:
-    """Find out before a run, not after it, that its result has nowhere to go."""
-    target = Path(path).expanduser().resolve()
-    try:
-        if target.exists():
-            target.open("r+b").close()
-        tempfile.TemporaryFile(dir=next(p for p in target.parents if p.exists())).close()
-    except OSError as error:
-        raise OSError(error.errno, f"cannot write there ({error.strerror})", str(path)) from None
 
 
 class Checkpoint:

@@ -1,11 +1,10 @@
 """The record of a training run."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from minidl import plots
-from minidl.data.images import FilePath
+from minidl.files import FilePath
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -40,5 +39,5 @@ class History:
         """Loss and accuracy by epoch, as a figure; saved too, if given a `path`."""
         figure = plots.curves(self.curves(), title=title)
         if path is not None:
-            figure.savefig(Path(path).expanduser())
+            figure.savefig(path)
         return figure

@@ -9,10 +9,10 @@ import numpy as np
 
 from minidl import data, models, nn, randomness
 from minidl.data.transforms import RandomResizedCrop
+from minidl.files import check_writable
 from minidl.optim import Adam
 from minidl.saving import save
 from minidl.training import sources
-from minidl.training.checkpoints import check_writable
 from minidl.training.evaluation import Evaluation, evaluate
 from minidl.training.history import History
 from minidl.training.loop import fit

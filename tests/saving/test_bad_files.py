@@ -15,6 +15,7 @@ import safetensors.numpy
 
 import minidl as md
 from minidl import nn, saving
+from minidl.files import PARTIAL
 from minidl.saving import files
 
 GOOD = Path(__file__).with_name("version1.safetensors")
@@ -202,7 +203,7 @@ def test_being_killed_50_times_never_loses_the_file(path):
 
 
 def test_only_long_abandoned_partial_files_are_swept_up(path):
-    old, fresh = (path.with_name(files.PARTIAL.format(digit * 16)) for digit in "01")
+    old, fresh = (path.with_name(PARTIAL.format(digit * 16)) for digit in "01")
     other = path.with_name("notes.partial")
     for file, age in (old, 7200), (fresh, 0), (other, 7200):
         file.touch()

@@ -8,13 +8,14 @@ hash of all the kernel sources and of what sets that variant apart.
 import contextlib
 import hashlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numba
+from numba.core.errors import NumbaError
 
 from minidl_kernels.cpu import target
 
@@ -35,10 +36,20 @@ def compile_cached(compiler: Callable[..., Any], function: Any, variant: Any) ->
     folder = _folder(function)
     if folder is None:
         _say("kernels cannot be cached, which takes a source file and a writable NUMBA_CACHE_DIR")
-    elif not any(folder.glob(f"*{twin.__qualname__}*")):
+        return compiler(cache=False)(twin)
+    entry = f"*{twin.__qualname__}*"
+    if not any(folder.glob(entry)):
         _say("compiling kernels for this CPU; each is compiled only once")
         _prune(folder)
-    return compiler(cache=folder is not None)(twin)
+    for _ in range(2):  # from the cache as it is, and then into a fresh entry
+        try:
+            return compiler(cache=True)(twin)
+        except NumbaError:  # the kernel itself is at fault
+            raise
+        except Exception:  # unpickling a damaged file can raise anything
+            _delete(folder.glob(entry))
+    _say(f"kernels cannot be cached in {folder}: free some space, or set NUMBA_CACHE_DIR")
+    return compiler(cache=False)(twin)
 
 
 def _folder(function: Any) -> Path | None:
@@ -56,7 +67,10 @@ def _say(message: str) -> None:
 @cache
 def _prune(folder: Path) -> None:
     """Delete what other versions left."""
-    for path in folder.glob("*_minidl_*"):
-        if _SOURCES not in path.name:
-            with contextlib.suppress(OSError):
-                path.unlink()
+    _delete(path for path in folder.glob("*_minidl_*") if _SOURCES not in path.name)
+
+
+def _delete(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.unlink()

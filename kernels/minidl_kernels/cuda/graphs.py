@@ -1,6 +1,7 @@
 """CUDA graphs: write down many launches once, then queue them all with one call."""
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -27,7 +28,11 @@ class CudaGraph(Graph):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        stream, pool = self.cuda.Stream(non_blocking=True), self.cuda.MemoryPool(self._set_aside)
+        # CuPy never collects a pool that has free chunks, so this one must own nothing: neither
+        # the graph nor its memory.
+        graph = weakref.proxy(self)
+        pool = self.cuda.MemoryPool(lambda size: graph._set_aside(size))
+        stream = self.cuda.Stream(non_blocking=True)
         with self._working(self, stream, pool.malloc):
             stream.begin_capture()
             try:
@@ -51,8 +56,10 @@ class CudaGraph(Graph):
         if self.room < 0:
             raise MemoryError("the graph would hold too much of the GPU's memory")
         with self.paused():
-            self.kept.append(self.usual_allocator(size))
-        return self.kept[-1]
+            owner = self.usual_allocator(size)
+        self.kept.append(owner)
+        borrowed = self.cuda.UnownedMemory(owner.ptr, size, None, owner.device_id)
+        return self.cuda.MemoryPointer(borrowed, 0)
 
     @contextmanager
     def _working(self, graph: "CudaGraph | None", stream: Any, allocator: Any) -> Iterator[None]:

@@ -5,11 +5,12 @@ Every call does the whole job: it packs the weights as it needs them and allocat
 
 import importlib
 import operator
-import runpy
+import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -151,7 +152,7 @@ def users_rung(target: str, backend: Backend) -> Rung:
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
     try:
-        conv = runpy.run_path(str(path)).get(name)
+        conv = getattr(_import(path.resolve()), name, None)
     except Exception as error:
         raise ValueError(f"cannot run {path}: {type(error).__name__}: {error}") from error
     if not callable(conv):
@@ -163,6 +164,25 @@ def users_rung(target: str, backend: Backend) -> Rung:
         return {"forward": lambda: backend.xp.asarray(conv(arrays.x, arrays.w, **options))}
 
     return rung
+
+
+def _import(path: Path) -> ModuleType:
+    """Run a file as a module that stays importable, as Numba needs to load a cached function."""
+    name = path.stem.replace(".", "_")
+    while not _is_free(name, path):
+        name += "_"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+def _is_free(name: str, path: Path) -> bool:
+    """Whether a module of this name would hide no other, as a file called numpy.py might."""
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__file__", None) == str(path)
+    spec = find_spec(name)
+    return spec is None or spec.origin == str(path)
 
 
 def on_host(result: Any) -> Array:

@@ -6,7 +6,7 @@ import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,43 +65,74 @@ def times_of(call: Callable[[], Any], backend: Backend, seconds: float) -> list[
     return times
 
 
-def measure(
-    rung: str,
-    call: Callable[[], Any],
-    expected: Array,
-    flops: int,
-    backend: Backend,
-    seconds: float,
-) -> Result:
-    outputs = []
-    first = backend.seconds(lambda: outputs.append(call()))
-    found = on_host(outputs.pop())
+class Trial(NamedTuple):
+    """Inputs, and the reference's result for them."""
+
+    arrays: Arrays
+    expected: Array
+
+
+class WrongAnswer(Exception):
+    pass
+
+
+def draw_trial(problem: Problem, which: str, seed: int) -> Trial:
+    arrays = problem.draw(seed)
+    exact = Arrays(*(array.astype(np.float64) for array in arrays))
+    return Trial(arrays, of_backend("reference", problem, exact)[which]())
+
+
+def checked_error(result: Any, expected: Array, backend: Backend, when: str = "") -> float:
+    """The relative error, if it is within the tolerance."""
+    found = on_host(result)
     if found.shape != expected.shape:
-        return Result(rung, "wrong", f"gave shape {found.shape}, not {expected.shape}")
+        raise WrongAnswer(f"gave shape {found.shape}, not {expected.shape}{when}")
     error = float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
     allowed = TF32_TOLERANCE if backend.device != "cpu" and uses_tf32() else TOLERANCE
     if not error <= allowed:
-        return Result(rung, "wrong", f"relative error {error:.1e}, above {allowed:.0e}")
-    scratch = scratch_bytes(call)
-    times = times_of(call, backend, seconds)
+        raise WrongAnswer(f"relative error {error:.1e}, above {allowed:.0e}{when}")
+    return error
+
+
+def measure(
+    name: str,
+    rung: Rung,
+    problem: Problem,
+    which: str,
+    trials: list[Trial],
+    backend: Backend,
+    seconds: float,
+) -> Result | None:
+    """None if the rung lacks the pass `which`."""
+    # Each rung gets copies, so that one which writes to its inputs spoils nothing for the next.
+    arrays = Arrays(*(backend.upload(array, np.float32) for array in trials[0].arrays))
+    if (call := rung(problem, arrays).get(which)) is None:
+        return None
+    outputs = []
+    first = backend.seconds(lambda: outputs.append(call()))
+    error = checked_error(outputs.pop(), trials[0].expected, backend)
+    scratch, times = scratch_bytes(call), times_of(call, backend, seconds)
+    # New values in the same arrays expose a kernel that keeps an answer, or its packed weights.
+    for array, values in zip(arrays, trials[1].arrays):
+        backend.overwrite(array, values)
+    again = rung(problem, arrays)[which]()
+    checked_error(again, trials[1].expected, backend, ", once its inputs changed")
     low, median, high = map(float, np.percentile(times, [25, 50, 75]))
     timing = max(first - median, 0), median, (high - low) / median, len(times)
-    return Result(rung, "ok", "", error, *timing, flops / median / 1e9, scratch)
+    return Result(name, "ok", "", error, *timing, problem.flops / median / 1e9, scratch)
 
 
 def climb(
     problem: Problem, which: str, rungs: dict[str, Rung], backend: Backend, seconds: float
 ) -> Iterator[Result]:
     """Each rung's result for the pass `which`."""
-    drawn = problem.draw()
-    exact = Arrays(*(array.astype(np.float64) for array in drawn))
-    expected = of_backend("reference", problem, exact)[which]()
+    trials = [draw_trial(problem, which, seed) for seed in (0, 1)]
     for name, rung in rungs.items():
-        # Each rung gets copies, so that one which writes to its inputs spoils nothing for the next.
-        arrays = Arrays(*(backend.upload(array, np.float32) for array in drawn))
         try:
-            if call := rung(problem, arrays).get(which):
-                yield measure(name, call, expected, problem.flops, backend, seconds)
+            if result := measure(name, rung, problem, which, trials, backend, seconds):
+                yield result
+        except WrongAnswer as error:
+            yield Result(name, "wrong", str(error))
         except NotImplementedError as error:
             yield Result(name, "unsupported", str(error))
         except Exception as error:  # a user's kernel can raise anything

@@ -74,8 +74,8 @@ class Problem:
         """The least memory traffic: a pass reads two of the three arrays and writes the third."""
         return 4 * sum(map(math.prod, (self.x_shape, self.w_shape, self.y_shape)))
 
-    def draw(self) -> Arrays:
+    def draw(self, seed: int = 0) -> Arrays:
         """Normal values, so that there are no zeros for a kernel to skip."""
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(seed)
         shapes = self.x_shape, self.w_shape, self.y_shape
         return Arrays(*(rng.standard_normal(shape, np.float32) for shape in shapes))

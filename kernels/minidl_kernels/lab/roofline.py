@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from itertools import cycle
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from minidl_kernels import Array, Backend, buffers
 from minidl_kernels.lab.measure import times_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 STREAMED = 1 << 25  # floats: 128 MB, more than a cache holds
 
@@ -45,20 +47,9 @@ def measure_limits(backend: Backend, seconds: float) -> Limits:
     return limits
 
 
-def check_target(path: Path) -> None:
-    """Fail before the measurements, not after them."""
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"the plot's name must end in .png, .svg or .pdf, not {path.name!r}")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"there is no folder {path.parent} for the plot")
-
-
-def plot(rows: list[dict[str, Any]], limits: Limits, path: Path) -> None:
+def plot(figure: "Figure", rows: list[dict[str, Any]], limits: Limits) -> None:
     """Each timed row at its operations per byte and its speed, under the limits' roof."""
-    from matplotlib.figure import Figure
-
     passes, rungs = (list(dict.fromkeys(row[key] for row in rows)) for key in ("pass", "rung"))
-    figure = Figure((2.6 + 3 * len(passes), 4.2), dpi=110, layout="constrained")
     panels = figure.subplots(1, len(passes), sharey=True, squeeze=False)[0]
     ridge = limits.gflops / limits.gigabytes_per_second
     spanned = [ridge, *(row["flops"] / row["bytes"] for row in rows)]
@@ -75,4 +66,3 @@ def plot(rows: list[dict[str, Any]], limits: Limits, path: Path) -> None:
         axes.grid(color="#e2e8f0")
     panels[0].set_ylabel("GFLOP/s, as a direct convolution")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
-    figure.savefig(path)

@@ -2,6 +2,7 @@
 
 import math
 import time
+import weakref
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -22,8 +23,33 @@ CARD = {
     "sharedMemPerBlockOptin": SHARED,
     "sharedMemPerMultiprocessor": SHARED + 1024,
 }
-# Told the size of each new array, so that it can refuse. NumPy provides the memory.
-allocator = ContextVar("allocator", default=lambda size: None)
+allocations = weakref.WeakSet()  # those that have not been freed
+pools = []
+
+
+class Allocation:
+    """Only a record: NumPy provides the memory."""
+
+    ptr, device_id = 512, 0
+
+    def __init__(self, size):
+        self.size = size
+        allocations.add(self)
+
+
+class MemoryPool:
+    """Like CuPy's, it keeps what its allocator gave, and is never collected."""
+
+    def __init__(self, allocator):
+        self.allocator, self.chunks = allocator, []
+        pools.append(self)
+
+    def malloc(self, size):
+        self.chunks.append(self.allocator(size))
+
+
+# Told the size of each new array, so that it can refuse.
+allocator = ContextVar("allocator", default=Allocation)
 
 
 def __getattr__(name):
@@ -66,7 +92,8 @@ def using_allocator(function):
 
 
 def get_default_memory_pool():
-    return SimpleNamespace(free_bytes=lambda: 0)
+    used = sum(allocation.size for allocation in allocations)
+    return SimpleNamespace(free_bytes=lambda: 0, used_bytes=lambda: used)
 
 
 def from_dlpack(array):
@@ -138,7 +165,9 @@ cuda = SimpleNamespace(
     get_current_stream=lambda: streams.current,
     get_allocator=allocator.get,
     using_allocator=using_allocator,
-    MemoryPool=lambda allocator: SimpleNamespace(malloc=allocator),
+    MemoryPool=MemoryPool,
+    MemoryPointer=cupy.cuda.MemoryPointer,
+    UnownedMemory=cupy.cuda.UnownedMemory,
     get_elapsed_time=lambda start, end: (end.time - start.time) * 1000,
     alloc_pinned_memory=bytearray,
     runtime=SimpleNamespace(
