@@ -8,6 +8,7 @@ import numpy as np
 
 from minidl.autograd import Gradients, Op
 from minidl.errors import ShapeError
+from minidl.numpy_calls import check_list
 from minidl.storage import read_only
 from minidl.tensor import Tensor, apply, as_tensor
 from minidl_kernels import Array
@@ -90,6 +91,7 @@ def _is_float(value: Any) -> bool:
 
 
 def _snapshot(value: Any) -> Any:
+    check_list(value)
     return value.array if isinstance(value, Tensor) else copy.copy(value)
 
 

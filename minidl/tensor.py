@@ -1,31 +1,23 @@
 """Tensor: an array that remembers how it was computed."""
 
-import copy
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from minidl import autograd, operators, replays
+from minidl import autograd, numpy_calls, operators, replays
 from minidl.autograd import Node, Op, Pending
 from minidl.devices import backend_for
 from minidl.errors import Foreign, ShapeError
+from minidl.probabilities import Probabilities, follow
 from minidl.storage import Device, Storage, choose_dtype
 from minidl_kernels import Array, Shape
 
 Axis = int | Iterable[int] | None
-
-
-class Probabilities(NamedTuple):
-    """The trail from a softmax's or sigmoid's output back to its input, for a loss to follow."""
-
-    function: str
-    logits: "Tensor | None"  # None once arithmetic has broken the link
-    steps: tuple[Op, ...] = ()  # the rearrangements since
 
 
 def _binary(op: type[Op], *, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
@@ -69,11 +61,16 @@ class Tensor(Storage):
     ) -> None:
         origin = data.device if isinstance(data, Tensor) else None
         device = device or origin or "cpu"
+        if not requires_grad:
+            numpy_calls.check_list(data)
         values = data.array if origin == device else np.asarray(data)
         dtype = "float32" if dtype is None and requires_grad else dtype
         super().__init__(values, choose_dtype(values.dtype, dtype), device)
         self.role = "constant"
         self.requires_grad = requires_grad
+
+    def __array_function__(self, function: Any, _: Any, arguments: Any, options: Any) -> Any:
+        return numpy_calls.call(function, arguments, options)
 
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[i] for i in range(len(self)))
@@ -168,7 +165,10 @@ class Tensor(Storage):
             self.dtype,
             self.device,
         )
-        fitted: Tensor = values if alike else Tensor(values, dtype=self.dtype, device=self.device)
+        fitted: Tensor = values
+        if not alike:
+            with autograd.no_grad():
+                fitted = Tensor(values, dtype=self.dtype, device=self.device)
         if fitted.shape != self.shape:
             raise ShapeError(f"expected values of shape {self.shape}, got {fitted.shape}")
         return fitted.array
@@ -344,7 +344,7 @@ def record(
         if not isinstance(value, Pending) and value.size <= 16:
             result.node.value = value
     if op.rearranges or op.mixes:
-        result.probabilities = _follow(op, operands)
+        result.probabilities = follow(op, operands, result)
     if autograd.mode.witness:
         autograd.mode.witness(op, operands, result)
     return result
@@ -363,19 +363,6 @@ def _promote(op: Op, operands: list[Any]) -> list[Any]:
         raise ValueError(f"{op.name} got tensors on {places}: move them to one device with .to()")
     widest = "float64" if any(x.dtype == np.float64 for x in tensors) else "float32"
     return [x.to(dtype=widest) if isinstance(x, Tensor) else x for x in operands]
-
-
-def _follow(op: Op, operands: Sequence[Any]) -> Probabilities | None:
-    """The result's trail, if all the tensors it came from were probabilities."""
-    trail = None
-    for x in operands:
-        if isinstance(x, Tensor) and (trail := x.probabilities) is None:
-            break
-    if trail is None:
-        return None
-    if op.rearranges:
-        return trail._replace(steps=(*trail.steps, copy.copy(op)))
-    return Probabilities(trail.function, None)
 
 
 def _integers(values: Any) -> Shape:

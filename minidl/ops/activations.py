@@ -7,7 +7,8 @@ import numpy as np
 from minidl.autograd import Gradients, Op
 from minidl.errors import ShapeError
 from minidl.ops import fusion
-from minidl.tensor import Probabilities, Tensor, adopt, apply, as_tensor
+from minidl.probabilities import Probabilities
+from minidl.tensor import Tensor, adopt, apply, as_tensor
 from minidl_kernels import Activation, Array
 
 

@@ -75,14 +75,23 @@ class LinkNode(Node):
         self.link: Link | None = link
         self.skipped = skipped
 
+    def free(self) -> None:
+        """The nodes that it skipped are used up too, as they would be in the plain graph."""
+        super().free()
+        for node in self.skipped:
+            node.fault = self.fault  # not `free`: the same walk may have yet to reach them
+        self.skipped = ()
+
     def prepare(self) -> None:
         if self.link is None:
             return
-        link, skipped, self.link, self.skipped = self.link, self.skipped, None, ()
+        link, skipped, self.link = self.link, self.skipped, None
         link.compute()
         if link.fused and not any(node.owner() is not None or node.fault for node in skipped):
             self.op, self.inputs = link.fused, skipped[0].inputs
-        elif link.fused:
+            return
+        self.skipped = ()
+        if link.fused:
             link.compute_plainly()
 
 

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 
 from minidl.autograd import Node, Op
+from minidl.probabilities import function_behind
 from minidl.tensor import Tensor, adopt, apply
 
 
@@ -16,12 +17,18 @@ class OnLogits(Op):
 
 def behind(scores: Tensor, function: str) -> Tensor:
     """The input of the `function` that gave `scores`; or `scores`, if they are logits already."""
-    if scores.probabilities is None:
+    source, trail = function_behind(scores), scores.probabilities
+    if trail is None and (source == function or _given_as_chances(scores, function)):
+        raise ValueError(
+            f"these scores look like probabilities, but md.{function} did not make them: pass "
+            f"their logits. If they are logits, pass md.{function}(scores)"
+        )
+    if trail is None or source is None or (trail.factors and source != function):
         return scores
-    source, logits, steps = scores.probabilities
     if source != function:
         other = "binary_cross_entropy" if source == "sigmoid" else "cross_entropy"
         raise ValueError(f"these scores come from {source}: use {other}, or end with {function}")
+    logits, steps = trail.logits, trail.steps
     if (
         logits is None
         or (scores.requires_grad and not logits.requires_grad)
@@ -32,6 +39,14 @@ def behind(scores: Tensor, function: str) -> Tensor:
             f"pass the logits, or the output of {function} as it is"
         )
     return _replay(steps, logits if scores.requires_grad else logits.detach())
+
+
+def _given_as_chances(scores: Tensor, function: str) -> bool:
+    """An array with too many values in 0..1 for them to be logits."""
+    if (function, scores.role, scores.device) != ("sigmoid", "constant", "cpu") or scores.size < 8:
+        return False
+    values = scores.numpy()
+    return bool(values.min() >= 0 and values.max() <= 1 and (values % 1).any())
 
 
 def _replay(steps: tuple[Op, ...], x: Tensor) -> Tensor:
@@ -55,7 +70,7 @@ def _keeps_rows(logits: Tensor, steps: tuple[Op, ...]) -> bool:
 
 def apply_loss(op: OnLogits, scores: Tensor, logits: Tensor, labels: object) -> Tensor:
     loss = apply(op, logits, labels)
-    if loss.node and scores.node and scores.probabilities:
+    if loss.node and scores.node and scores.probabilities and logits is not scores:
         passed = [scores.node]
         for _ in scores.probabilities.steps:
             passed += filter(None, passed[-1].inputs)

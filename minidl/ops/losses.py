@@ -14,7 +14,10 @@ from minidl_kernels import Array, Shape
 
 
 class CrossEntropy(OnLogits):
-    """-sum(targets * log(softmax(logits))), for rows of targets that sum to 1."""
+    """-sum(targets * log(softmax(logits)))"""
+
+    def __init__(self, one_hot: bool) -> None:
+        self.one_hot = one_hot
 
     def forward(self, logits: Array, targets: Array) -> Array:
         self.log_p, self.targets = self.backend.log_softmax(logits), targets
@@ -23,8 +26,10 @@ class CrossEntropy(OnLogits):
 
     def backward(self, grad: Array) -> Gradients:
         scale = self.backend.xp.asarray(grad / self.rows)
+        # Rounded probabilities do not quite sum to 1.
+        total = 1.0 if self.one_hot else self.backend.sum(self.targets, (self.targets.ndim - 1,))
         return [
-            self.backend.map(_softmax_error, self.log_p, self.targets, scale),
+            self.backend.map(_softmax_error, self.log_p, self.targets, total, scale),
             self.backend.map(_label_error, self.log_p, scale) if self.needs[1] else None,
             self.backend.map(_slope, self.log_p, self.targets, scale) if self.watched else None,
         ]
@@ -34,8 +39,8 @@ def _surprise(log_p: Any, target: Any) -> Any:
     return np.where(target == 0, 0 * np.maximum(log_p, -1), -target * log_p)  # 0 * -inf is 0 here
 
 
-def _softmax_error(log_p: Any, target: Any, scale: Any) -> Any:
-    return (np.exp(log_p) - target) * scale
+def _softmax_error(log_p: Any, target: Any, total: Any, scale: Any) -> Any:
+    return (np.exp(log_p) * total - target) * scale
 
 
 def _slope(log_p: Any, target: Any, scale: Any) -> Any:
@@ -89,9 +94,9 @@ def cross_entropy(scores: Any, labels: Any) -> Tensor:
             "for a single output use binary_cross_entropy"
         )
     if given.shape != logits.shape:
-        return apply_loss(CrossEntropy(), scores, logits, _one_hot_beside(given, logits))
+        return apply_loss(CrossEntropy(True), scores, logits, _one_hot_beside(given, logits))
     replays.every_time(lambda: _check_rows(np.asarray(given)))
-    return apply_loss(CrossEntropy(), scores, logits, _beside(labels, logits))
+    return apply_loss(CrossEntropy(False), scores, logits, _beside(labels, logits))
 
 
 def binary_cross_entropy(scores: Any, labels: Any) -> Tensor:
@@ -118,8 +123,13 @@ def mse(a: Any, b: Any) -> Tensor:
     return ((a - b.reshape(a.shape)) ** 2).mean()  # type: ignore[no-any-return]
 
 
+def are_distributions(rows: Array) -> Array:
+    """For each row, whether it is probabilities that sum to 1, give or take their rounding."""
+    return (rows >= 0).all(-1) & (abs(rows.sum(-1) - 1) < 0.05)  # type: ignore[no-any-return]
+
+
 def _check_rows(labels: Array) -> None:
-    wrong = (labels < 0).any(-1) | ~(abs(labels.sum(-1) - 1) < 1e-3)
+    wrong = ~are_distributions(labels)
     if wrong.any():
         row = np.argmax(wrong)
         raise ValueError(f"row {row} of the labels is not one-hot, nor probabilities that sum to 1")

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from minidl.autograd import Gradients, Op
 from minidl.errors import ShapeError
+from minidl.numpy_calls import wants_gradient
 from minidl.tensor import Tensor, apply, as_tensor
 from minidl_kernels import Array, Pair
 
@@ -67,6 +68,8 @@ def pad(x: Any, widths: Any, *, value: float = 0) -> Tensor:
     x, table = as_tensor(x), np.asarray(widths)
     if table.dtype.kind not in "iu" or (table < 0).any():
         raise ValueError(f"widths must be whole numbers from 0, not {widths!r}")
+    if wants_gradient(value):
+        raise TypeError("pad would drop this gradient: use md.pad(x - value, widths) + value")
     if table.shape not in [(), (2,), (1, 2), (x.ndim, 2)]:
         raise ShapeError(f"widths {widths!r} do not give (before, after) for shape {x.shape}")
     return apply(Pad(np.broadcast_to(table, (x.ndim, 2)).tolist(), float(value)), x)
