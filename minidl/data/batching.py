@@ -4,6 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from minidl.data.dataset import ArrayDataset, Data, Dataset, as_dataset
 from minidl.data.pixels import Array
 from minidl.tensor import Tensor, adopt
 from minidl_kernels import buffers, threads
+
+MOST_NAMED = 20  # bad files in one message
 
 
 class Batches:
@@ -75,6 +78,33 @@ class Batches:
 batches = Batches
 
 
+class UnreadablePictures(ValueError, OSError):
+    """Files that are damaged or missing."""
+
+    def __init__(self, problems: dict[int, str]) -> None:
+        super().__init__(problems)
+        self.problems = problems  # by position in the dataset
+
+    def __str__(self) -> str:
+        first, more = [*self.problems.values()][:MOST_NAMED], len(self.problems) - MOST_NAMED
+        return "; ".join(first + [f"and {more} more"] * (more > 0))
+
+
+def check_readable(dataset: Dataset, *, augment: bool = False) -> None:
+    """Try every file now, so that a long run does not fail late, or one file at a time."""
+    if isinstance(dataset, ArrayDataset):
+        return
+    positions = range(len(dataset))
+
+    def try_some(start: int) -> list[str | None]:
+        return [dataset._problem(index, augment) for index in positions[start : start + 8]]
+
+    with ThreadPoolExecutor(threads.count(), "minidl") as pool:
+        found = [problem for some in pool.map(try_some, positions[::8]) for problem in some]
+    if problems := {index: problem for index, problem in enumerate(found) if problem}:
+        raise UnreadablePictures(problems) from None
+
+
 def _empty(dataset: Dataset, count: int) -> Array:
     return buffers.empty((count, *dataset.shape), np.float32)
 
@@ -131,7 +161,9 @@ class _Job:
         for thread in self.threads:
             thread.join()
         if self.errors:
-            raise self.errors[min(self.errors)]
+            if isinstance(error := self.errors[min(self.errors)], ValueError | OSError):
+                check_readable(self.dataset)  # name every bad file, not only the first
+            raise error
         return self.out
 
     def cancel(self) -> None:

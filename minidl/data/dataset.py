@@ -1,12 +1,14 @@
-"""Labelled samples, and the ways to cut and join them."""
+"""Labelled samples, and the ways to pick from them and join them."""
 
 import copy
+import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from minidl.data.names import check_spelling
 from minidl.data.pixels import Array
 from minidl.data.preprocessing import Preprocessing
 
@@ -29,6 +31,14 @@ class Dataset:
     def read(self, index: int, out: Array, rng: np.random.Generator | None = None) -> None:
         """Write one sample into `out`, augmented if given `rng`. Called from several threads."""
         raise NotImplementedError(f"{type(self).__name__} must define read(index, out, rng)")
+
+    def _problem(self, index: int, augment: bool) -> str | None:
+        """Why this sample's file cannot be read, if it has one that cannot."""
+        return None
+
+    def _fingerprint(self, index: int) -> bytes | None:
+        """The same for copies of one picture. None if that is not known."""
+        return None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -121,6 +131,11 @@ class ArrayDataset(Dataset):
     def read(self, index: int, out: Array, rng: np.random.Generator | None = None) -> None:
         out[...] = self.x[index]
 
+    def _fingerprint(self, index: int) -> bytes | None:
+        sample = self.x[index]
+        by_chance = sample.size < 16 or sample.min() == sample.max()  # a few features, or a blank
+        return None if by_chance else hashlib.sha256(sample.data).digest()
+
     def arrays(self) -> tuple[Array, Array]:
         return self.x.copy(), self.labels.copy()
 
@@ -141,10 +156,21 @@ class Selection(Dataset):
         self.augmented = any(part.augmented for part in parts)
 
     def read(self, index: int, out: Array, rng: np.random.Generator | None = None) -> None:
+        part, index = self._find(index)
+        part.read(index, out, rng if part.augmented else None)
+
+    def _problem(self, index: int, augment: bool) -> str | None:
+        part, index = self._find(index)
+        return part._problem(index, augment)
+
+    def _fingerprint(self, index: int) -> bytes | None:
+        part, index = self._find(index)
+        return part._fingerprint(index)
+
+    def _find(self, index: int) -> tuple[Dataset, int]:
         position = self.positions[index]
         which = np.searchsorted(self.starts, position, side="right") - 1
-        part = self.parts[which]
-        part.read(int(position - self.starts[which]), out, rng if part.augmented else None)
+        return self.parts[which], int(position - self.starts[which])
 
 
 Data = Dataset | tuple[Any, Any]
@@ -184,6 +210,7 @@ def concatenate(*datasets: Data | Sequence[Data]) -> Dataset:
     classes = parts[0].classes
     if any(part.classes != classes for part in parts):
         classes = sorted({name for part in parts for name in part.classes or ()})
+        check_spelling(classes)
     labels = np.concatenate([part.with_classes(classes).labels for part in parts])
     joined = Selection(parts, np.arange(len(labels)), labels, classes)
     blocks = [part.x for part in parts if isinstance(part, ArrayDataset)]
@@ -191,42 +218,6 @@ def concatenate(*datasets: Data | Sequence[Data]) -> Dataset:
         return joined
     in_memory = ArrayDataset(np.concatenate(blocks), labels, classes)
     return as_dataset(in_memory, preprocessing=joined.preprocessing)
-
-
-def split(
-    data: Data, fraction: float = 0.2, *, seed: int = 0, stratify: bool = True
-) -> tuple[Dataset, Dataset]:
-    """(training, validation), the second with `fraction` of each class and never augmented."""
-    dataset = as_dataset(data)
-    if not 0 < fraction < 1:
-        raise ValueError(f"the fraction to hold out must be between 0 and 1, not {fraction}")
-    if len(dataset) < 2:
-        raise ValueError(f"a split needs at least 2 samples, and there are {len(dataset)}")
-    groups = _strata(dataset, fraction) if stratify else np.zeros(len(dataset), int)
-    rng = np.random.default_rng(seed)
-    counts = np.bincount(groups)
-    # Round each share down, then hand the samples left over to the largest remainders.
-    quotas, remainders = np.divmod(counts * fraction, 1)
-    spare = round(len(dataset) * fraction) - int(quotas.sum())
-    quotas[np.lexsort((rng.random(len(counts)), -remainders))[:spare]] += 1
-    quotas = np.minimum(np.maximum(quotas, 1), counts - 1)  # on both sides, or else in training
-    order = np.lexsort((rng.random(len(dataset)), groups))
-    rank = np.arange(len(dataset)) - (np.cumsum(counts) - counts)[groups[order]]
-    held_out = np.zeros(len(dataset), bool)
-    held_out[order] = rank < quotas[groups[order]]
-    return dataset.subset(~held_out), dataset.subset(held_out)._replace(augmented=False)
-
-
-def _strata(dataset: Dataset, fraction: float) -> Array:
-    """A group number per sample: its class, or 0 throughout for regression targets."""
-    labels = dataset.labels.reshape(len(dataset), -1)
-    _, groups, counts = np.unique(labels, axis=0, return_inverse=True, return_counts=True)
-    numbers = labels.dtype.kind == "i" and labels.shape[1] == 1
-    one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()
-    few = len(counts) <= max(2, len(dataset) * fraction)
-    if (numbers or one_hot or few) and counts.max() > 1:
-        return groups.ravel()
-    return np.zeros(len(dataset), int)
 
 
 def _encode(y: ArrayLike) -> tuple[Array, list[str] | None]:
@@ -244,6 +235,7 @@ def _encode(y: ArrayLike) -> tuple[Array, list[str] | None]:
         raise ValueError(f"expected one class name per sample, not shape {labels.shape}")
     text = labels.astype(str) if labels.dtype.kind == "S" else labels
     names, numbers = np.unique(text.ravel(), return_inverse=True)
+    check_spelling(names.tolist())
     return _frozen(numbers.astype(np.int64)), names.tolist()
 
 

@@ -1,5 +1,7 @@
 """A dataset of picture files, in one folder per class."""
 
+import hashlib
+import math
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from minidl.data import pixels as px
 from minidl.data.dataset import Dataset
-from minidl.data.images import decode, image_files
+from minidl.data.images import decode, image_files, verify
+from minidl.data.names import check_class_folders
 from minidl.data.pixels import Array, Size
 from minidl.data.preprocessing import Preprocessing
 from minidl.data.transforms import Normalize, Resize, Step, as_steps
@@ -37,13 +40,14 @@ def image_folder(
     preprocessing = Preprocessing(size, mode, resample, transform)
     root = Path(path).expanduser().absolute()
     files = image_files(root)
+    # macOS and Linux spell accented names with different code points.
+    names = [unicodedata.normalize("NFC", file.parts[len(root.parts)]) for file in files]
+    check_class_folders(root, sorted({n for n, file in zip(names, files) if file.parent != root}))
     if loose := [file for file in files if file.parent == root]:
         raise ValueError(
             f"{len(loose)} picture(s), such as {loose[0]}, have no class: "
             "put each in a subfolder named after its class"
         )
-    # macOS and Linux spell accented names with different code points.
-    names = [unicodedata.normalize("NFC", file.parts[len(root.parts)]) for file in files]
     return ImageDataset(files, names, preprocessing, augment=augment, memory=memory)
 
 
@@ -75,13 +79,30 @@ class ImageDataset(Dataset):
         self.cache = Cache(memory)  # shared with every subset
 
     def read(self, index: int, out: Array, rng: np.random.Generator | None = None) -> None:
-        resize, steps = self.resize, self.augment if rng and self.augmented else ()
-        if steps and isinstance(steps[0], Resize):  # resizing twice would only lose detail
-            resize, steps = steps[0], steps[1:]
+        resize, steps = self._steps(augment=rng is not None)
         pixels = self.cache.load(self.paths[index], resize, self.preprocessing.mode)
         for step in steps:
             pixels = px.check_pixels(step(pixels, rng))
         self.preprocessing.finish(pixels, out)
+
+    def _steps(self, augment: bool) -> tuple[Resize, tuple[Step, ...]]:
+        steps = self.augment if augment and self.augmented else ()
+        if steps and isinstance(steps[0], Resize):  # resizing twice would only lose detail
+            return steps[0], steps[1:]
+        return self.resize, steps
+
+    def _problem(self, index: int, augment: bool) -> str | None:
+        try:
+            self.cache.check(self.paths[index], self._steps(augment)[0], self.preprocessing.mode)
+        except ValueError as error:
+            return str(error)
+        except OSError as error:
+            return f"cannot read {self.paths[index]}: {error.strerror}"
+        return None
+
+    def _fingerprint(self, index: int) -> bytes:
+        with self.paths[index].expanduser().open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
 
     def _take(self, positions: Array) -> Dataset:
         labels = self.labels[positions]
@@ -99,17 +120,28 @@ class Cache:
     def __init__(self, budget: int) -> None:
         self.budget = self.free = budget
         self.pictures: dict[tuple[Path, Resize], Array] = {}
+        self.sound: set[Path] = set()  # files that have been decoded, kept or not
 
     def load(self, path: Path, resize: Resize, mode: str) -> Array:
         pixels = self.pictures.get((path, resize))
         if pixels is None:
             pixels = decode(path, px.check_size(resize.size), mode, resize.resample)
             pixels.flags.writeable = False
+            self.sound.add(path)
             cost = pixels.nbytes
             if cost <= self.free:
                 self.free -= cost
                 self.pictures[path, resize] = pixels
         return pixels
+
+    def check(self, path: Path, resize: Resize, mode: str) -> None:
+        """Raise what `load` would. While there is room the picture is kept, so no work is lost."""
+        if path not in self.sound:
+            if self.free >= math.prod(px.check_size(resize.size)) * px.CHANNELS[mode]:
+                self.load(path, resize, mode)
+            else:
+                verify(path)
+                self.sound.add(path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self.budget,)  # a worker process is sent the paths, not the pixels

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
+from minidl.data import appearance
 from minidl.data import pixels as px
 from minidl.data.pixels import Array, Size
 from minidl.files import FilePath
@@ -26,7 +27,6 @@ SUFFIXES = {
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", *UNSIGNED_FORMATS),
 }
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
-ORIENTATION = 0x0112  # the EXIF tag
 
 
 def load_image(
@@ -49,17 +49,33 @@ def image_files(folder: FilePath) -> list[Path]:
 def decode(source: Source, size: tuple[int, int] | None, mode: str, resample: str) -> Array:
     """The one path from picture to pixels, so that training and prediction see the same ones."""
     with _opened(source) as image:
-        image.load()
-        if image.getexif().get(ORIENTATION, 1) != 1:
-            image = ImageOps.exif_transpose(image)
-        if image.mode.startswith(("I", "F")):
-            return _deep_grey(image, size, mode, resample)
-        image = _convert(image, mode)
-        if size and resample in px.FILTERS and image.size != size[::-1]:
-            # A picture over six times too large is first shrunk by averaging blocks: far quicker.
-            image = image.resize(size[::-1], px.FILTERS[resample], reducing_gap=3)
-        pixels = px.from_pillow(image)
-        return px.resize(pixels, size, resample) if size else pixels
+        return _pixels(image, size, mode, resample)
+
+
+def verify(path: FilePath) -> None:
+    """Raise what `decode` would, in less time: a JPEG is decoded at an eighth of its size."""
+    with _opened(path) as image:
+        image.draft(None, (1, 1))
+        _pixels(image, (1, 1), "RGBA", "nearest")
+
+
+def _pixels(image: Image.Image, size: tuple[int, int] | None, mode: str, resample: str) -> Array:
+    appearance.load(image)
+    if image.mode.startswith(("I", "F")):  # Pillow's `convert` would clip these at 255
+        return _from_deep_grey(appearance.deep_grey(image), size, mode, resample)
+    colours, image = appearance.srgb_transform(image), appearance.upright(image)
+    if colours and (mode == "RGBA" or image.has_transparency_data):
+        alpha = image.convert("RGBA").getchannel("A")
+        image, colours = colours.apply(image.convert(colours.input_mode)), None
+        image.putalpha(alpha)
+    image = _convert(image, colours.input_mode if colours else mode)
+    if size and resample in px.FILTERS and image.size != size[::-1]:
+        # A picture over six times too large is first shrunk by averaging blocks: far quicker.
+        image = image.resize(size[::-1], px.FILTERS[resample], reducing_gap=3)
+    if colours:  # as late as can be, when there are fewest pixels
+        image = colours.apply(image).convert(mode)
+    pixels = px.from_pillow(image)
+    return px.resize(pixels, size, resample) if size else pixels
 
 
 def _convert(image: Image.Image, mode: str) -> Image.Image:
@@ -73,14 +89,11 @@ def _convert(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _deep_grey(image: Image.Image, size: tuple[int, int] | None, mode: str, resample: str) -> Array:
-    """16-bit or floating-point grey, which Pillow's `convert` would clip at 255."""
-    white = 1 if image.mode == "F" else 65535
-    grey = px.from_pillow(image).astype(np.float32)
-    if not (grey.min() >= 0 and grey.max() <= white):
-        raise ValueError(f"its values run from {grey.min()} to {grey.max()}, outside 0..{white}")
-    grey = px.resize(grey / white, size or (image.height, image.width), resample)
-    return np.dstack([grey, grey, grey, np.ones_like(grey)][: px.CHANNELS[mode]])
+def _from_deep_grey(pixels: Array, size: tuple[int, int] | None, mode: str, resample: str) -> Array:
+    if mode != "RGBA":
+        pixels = np.where(pixels[..., 1:], pixels[..., :1], 1)  # on white
+    pixels = px.resize(pixels, size, resample) if size else pixels
+    return pixels.take([0, 0, 0, 1][: px.CHANNELS[mode]], axis=2)
 
 
 @contextmanager
@@ -118,7 +131,8 @@ def _identify(file: BinaryIO, suffix: str) -> Image.Image:
             raise ValueError("HEIC needs the heic extra: pip install 'minidl[heic]'") from None
         pillow_heif.register_heif_opener()
         formats = ["HEIF"]
-    return Image.open(file, formats=formats)
+    Image.init()
+    return Image.open(file, formats=[name for name in formats if name in Image.OPEN])  # AVIF is new
 
 
 def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
@@ -130,11 +144,11 @@ def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
             continue
         if path.is_dir():
             yield from _walk(path, (*ancestors, real))
-        elif _is_picture(path):
+        elif is_picture(path):
             yield path
 
 
-def _is_picture(path: Path) -> bool:
+def is_picture(path: Path) -> bool:
     if path.suffix.lower() in SUFFIXES:
         return path.is_file() or not path.exists()  # a broken link is a missing picture
     if not path.is_file():

@@ -14,6 +14,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from minidl.data.dataset import ArrayDataset
+from minidl.data.names import check_spelling
 from minidl.data.pixels import Array, check_choice
 from minidl.data.table_layout import Layout, Line, find_layout, number, split_line
 from minidl.files import FilePath
@@ -23,6 +24,7 @@ HEAD = 30  # lines from which the layout is worked out
 CHUNK = 2**18  # cells parsed at once
 LARGEST = float(np.finfo(np.float32).max)
 BLANK = re.compile(r'[\s,;|"]*|\s*```\w*\s*')
+SUMMARY = re.compile(r"((grand |sub)?totals?|sums?|average|avg|mean|median):?", re.IGNORECASE)
 MISSING = re.compile(r"|-+|\?|n/?a|nan|null|<na>|[+-]?inf(inity)?|#n/a|#.*[!?]", re.IGNORECASE)
 
 
@@ -82,6 +84,8 @@ def _read(
         rows += [row for row, _ in chunk]
         cells += labels
     x, y = np.concatenate(blocks), _labels(cells, rows, layout)
+    _check_totals(x, cells, rows, layout)
+    _check_outliers(x, rows, layout)
     if layout.guessed and y.dtype != object:
         _check_guess(y, x)
     return x, y
@@ -140,9 +144,39 @@ def _labels(cells: list[str], rows: list[int], layout: Layout) -> Array:
         if slip or MISSING.fullmatch(cell) or not abs(value or 0) < 2**53:
             raise _bad_cell(layout.where(rows[cells.index(cell)], layout.label), cell, "a label")
     if numeric < len(cells):
+        check_spelling(list(counts))
         return np.array(cells, object)
     y = np.array([values[cell] for cell in cells])
     return y.astype(np.int64) if (y % 1 == 0).all() else y
+
+
+def _check_totals(x: Array, labels: list[str], rows: list[int], layout: Layout) -> None:
+    """A spreadsheet's summary row would pass for one more picture, in a class of its own."""
+    for index in {0, 1, *range(len(x))[-3:]} if len(x) > 3 else ():
+        label = labels[index]
+        if labels.count(label) > 1:
+            continue
+        sums = x[index].any() and np.allclose(2 * x[index], x.sum(0, np.float64), rtol=1e-4, atol=0)
+        if sums or SUMMARY.fullmatch(label.strip()):
+            cell = f"{layout.where(rows[index], layout.label)} is {label!r:.40}"
+            raise ValueError(f"{cell}, in a row that sums up the others: remove the row")
+
+
+def _check_outliers(x: Array, rows: list[int], layout: Layout) -> None:
+    """Two cells run together, as in 255255, would make every other pixel black once scaled."""
+    peaks = np.maximum(x.max(1), -x.min(1))
+    ranked = np.sort(peaks)[::-1].tolist()
+    for odd in range(min(max(3, len(x) // 100), (len(x) - 1) // 2), 0, -1):  # how many rows
+        least, usual = ranked[odd - 1], ranked[odd]
+        full_scale = usual == ranked[odd + 1] == 255
+        gap = least > 4 * usual > 0 and least > (255 if usual > 1 else 1)  # the rest may be dark
+        if (len(x) - odd) * x.shape[1] >= 32 and (gap or (full_scale and least > usual)):
+            index = int(np.argmax(peaks >= least))
+            pixel = int(np.argmax(abs(x[index])))
+            raise ValueError(
+                f"{layout.where(rows[index], layout.pixels[pixel])} is {x[index, pixel]:g}, but "
+                f"the other pictures go only to {usual:g}: correct it, or remove the row"
+            )
 
 
 def _check_guess(first: Array, x: Array) -> None:
