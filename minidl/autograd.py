@@ -125,9 +125,12 @@ def add(a: Any, b: Any) -> Any:
     return a + b
 
 
+Witness = Callable[[Op, Sequence[Any], Any], None]  # of (op, operands, result)
+
+
 class _Mode(threading.local):
     recording = True
-    witness: Callable[[Op, Sequence[Any], Any], None] | None = None  # of (op, operands, result)
+    witness: Witness | None = None
 
 
 mode = _Mode()
@@ -140,6 +143,15 @@ def recording(enabled: bool) -> Iterator[None]:
         yield
     finally:
         mode.recording = previous
+
+
+@contextmanager
+def witnessing(witness: Witness) -> Iterator[None]:
+    previous, mode.witness = mode.witness, witness
+    try:
+        yield
+    finally:
+        mode.witness = previous
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from minidl.storage import Storage
 # These only call the tensor's own methods, which keep the graph.
 USE_METHODS = {np.transpose, np.moveaxis, np.flip}
 # These give floats, but none that a gradient should flow through.
-ONLY_READ = {np.zeros_like, np.ones_like, np.empty_like, np.full_like, np.histogram}
+ONLY_READ = {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
+ONLY_READ |= {np.histogram, np.histogram2d, np.histogram_bin_edges, np.unique, np.round, np.around}
 EQUIVALENTS = {
     "where": "mask * a + (1 - mask) * b",
     "norm": "(x**2).sum().sqrt()",

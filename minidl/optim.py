@@ -32,6 +32,10 @@ class Optimizer(ABC):
             )
         _check(math.inf, lr=lr)
         self.lr = lr
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the steps so far, and with them any momentum."""
         self.steps = [0] * len(self.params)  # frozen weights fall behind
         self.state: list[list[Tensor]] = [[] for _ in self.params]
 

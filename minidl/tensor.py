@@ -362,7 +362,11 @@ def _promote(op: Op, operands: list[Any]) -> list[Any]:
         places = " and ".join(sorted(devices))
         raise ValueError(f"{op.name} got tensors on {places}: move them to one device with .to()")
     widest = "float64" if any(x.dtype == np.float64 for x in tensors) else "float32"
-    return [x.to(dtype=widest) if isinstance(x, Tensor) else x for x in operands]
+    promoted = [x.to(dtype=widest) if isinstance(x, Tensor) else x for x in operands]
+    for old, new in zip(operands, promoted):
+        if new is not old:
+            new.role = old.role
+    return promoted
 
 
 def _integers(values: Any) -> Shape:

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import minidl as md
+from minidl.cli import main
 from tests.kernels.cuda import devices
 
 pytest_plugins = ["tests.stages"]
@@ -88,3 +89,19 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     md.seed(0)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command line in an empty folder. Gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, *more):
+        try:
+            with md.use_backend("reference"):
+                status = main([*line.split(), *map(str, more)])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

@@ -368,6 +368,31 @@ def test_fit_replays_by_default_with_the_same_result(cuda, replays):
     assert len(replays) == 9  # of 12 steps
 
 
+@pytest.mark.parametrize("through_fit", [False, True])
+def test_a_dropped_graph_gives_its_memory_back(cuda, replays, through_fit):
+    model, used = network(), []
+    for _ in range(3):
+        if through_fit:
+            md.fit(model, PAIR, validation=PAIR, batch_size=4)
+        else:
+            with model.evaluating():
+                list(map(md.capture(model), map(images, range(3))))
+        gc.collect()
+        used.append(cuda.xp.get_default_memory_pool().used_bytes())
+    assert len(replays) >= 3
+    assert used[0] >= used[1] >= used[2]
+
+
+def test_a_live_graph_keeps_its_memory(cuda):
+    pool, forward = cuda.xp.get_default_memory_pool, md.capture(lambda x: x * 2 + 1)
+    gc.collect()
+    before = pool().used_bytes()
+    for number in range(3):
+        forward(images(number))
+    gc.collect()
+    assert pool().used_bytes() >= before + images(0).size * 4
+
+
 class Noise(nn.Module):
     def forward(self, x):
         return x + np.random.default_rng().random()

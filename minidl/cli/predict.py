@@ -4,11 +4,17 @@ import argparse
 import csv
 import json
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 from minidl.cli.options import add_device, path
+from minidl.data.batching import UnreadablePictures
 from minidl.saving import load
-from minidl.training import predict
+from minidl.training import Prediction, predict
+from minidl.training.prediction import as_inputs
 from minidl.training.tables import format_table, printable
+
+Record = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,23 +26,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
 
 
-def run(args: argparse.Namespace) -> None:
-    result = predict(load(args.model).to(args.device), args.images, verbose=True)
-    if result.probabilities.ndim != 2:
-        raise ValueError(f"{args.model} does not give one class for each image")
-    chances = result.probabilities.astype(float).round(6).tolist()
-    rows = list(zip(map(str, result.paths or ()), result.names, map(max, chances)))
-    header = ("image", "class", "probability")
+def run(args: argparse.Namespace) -> int:
+    model = load(args.model).to(args.device)
+    pictures, problems = as_inputs(model, args.images), {}
+    try:
+        result = predict(model, pictures, verbose=True)
+    except UnreadablePictures as error:
+        if len(problems := error.problems) == len(pictures):
+            raise
+        rest = pictures.subset([n for n in range(len(pictures)) if n not in problems])
+        result = predict(model, rest, verbose=True)
+    if result.outputs.ndim > 2:
+        raise ValueError(f"{args.model} gives more than one answer for each image: use md.predict")
+    records = list(_records(result, several=model.task == "multilabel"))
     if args.json:
-        tables = (dict(zip(map(str, result.classes), row)) for row in chances)
-        records = [dict(zip(header, row), probabilities=table) for row, table in zip(rows, tables)]
         print(json.dumps(records, indent=2, allow_nan=False))
-    elif args.csv:
-        writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        writer.writerow(header)
-        writer.writerows((_text(file, "./"), _text(name, "'"), p) for file, name, p in rows)
     else:
-        print(format_table([(file, name, f"{p:.3f}") for file, name, p in rows], text_columns=2))
+        (_print_csv if args.csv else _print_table)([row for r in records for row in _rows(r)])
+    for problem in problems.values():
+        print(f"minidl predict: {printable(problem)}", file=sys.stderr)
+    return int(bool(problems))
+
+
+def _records(result: Prediction, several: bool) -> Iterator[Record]:
+    """What the JSON says of each image."""
+    images = map(str, result.paths or ())
+    if result.probabilities is None:
+        for image, row in zip(images, result.outputs.reshape(len(result.outputs), -1)):
+            yield {"image": image, "values": [float(str(value)) for value in row]}
+        return
+    chances = result.probabilities.astype(float).round(6).tolist()
+    for image, row, name, tags in zip(images, chances, result.names, result.tags):
+        answer = {"classes": tags} if several else {"class": name, "probability": max(row)}
+        yield {"image": image, **answer, "probabilities": dict(zip(map(str, result.classes), row))}
+
+
+def _rows(record: Record) -> list[Record]:
+    """A record as a table has it: a column for each value, and a row for each class."""
+    image = {"image": record["image"]}
+    if values := record.get("values"):
+        numbers = range(1, len(values) + 1) if len(values) > 1 else [""]
+        return [image | {f"value{n}": value for n, value in zip(numbers, values)}]
+    names = record.get("classes", [record.get("class")])
+    pairs = [(name, record["probabilities"][str(name)]) for name in names] or [("", "")]
+    return [image | {"class": name, "probability": chance} for name, chance in pairs]
+
+
+def _print_table(rows: list[Record]) -> None:
+    style = ".3f" if "class" in rows[0] else ".6g"
+    cells = [[format(v, style) if isinstance(v, float) else v for v in r.values()] for r in rows]
+    print(format_table(cells, text_columns=1 + ("class" in rows[0])))
+
+
+def _print_csv(rows: list[Record]) -> None:
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow(rows[0])
+    for image, *cells in map(dict.values, rows):
+        writer.writerow([_text(image, "./"), *(_text(cell, "'") for cell in cells)])
 
 
 def _text(value: object, guard: str) -> object:

@@ -2,6 +2,7 @@
 
 import argparse
 
+from minidl import scales
 from minidl.cli.options import path
 from minidl.saving import load
 from minidl.training import summary
@@ -18,11 +19,15 @@ def run(args: argparse.Namespace) -> None:
     model = load(args.model)
     if model.input_shape is None:
         raise ValueError(f"{args.model} does not record its input's size: save with like=dataset")
-    print(summary(model))
+    print(summary(model), end="\n\n")
+    if model.task:
+        print(f"task: {model.task}")
+    if model.input_range:
+        print(f"trained on values in {scales.as_text(model.input_range)}")
     if model.classes:
         more = ["..."] * (len(model.classes) > MAX_CLASSES)
         names = ", ".join(map(printable, model.classes[:MAX_CLASSES] + more))
-        print(f"\n{len(model.classes)} classes: {names}")
+        print(f"{len(model.classes)} classes: {names}")
     if recipe := model.preprocessing:
         steps = [f"{recipe.mode}, {recipe.resample} resize to {recipe.size}", *recipe.transform]
         print(f"preprocessing: {', '.join(map(str, steps))}")

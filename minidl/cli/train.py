@@ -1,14 +1,21 @@
 """minidl train FOLDER_OR_CSV -o MODEL"""
 
 import argparse
+import itertools
 import math
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from functools import partial
+from pathlib import Path
 
 from minidl.cli.options import add_device, add_seed, path, positive
+from minidl.saving import save
+from minidl.saving.files import check_destination
+from minidl.training.callbacks import Callback, Run
+from minidl.training.history import History
 from minidl.training.loop import INTERRUPTED
-from minidl.training.recipe import PHOTO_SIZES, Options, Recipe, check_output, save_result
+from minidl.training.progress import Interrupts
+from minidl.training.recipe import PHOTO_SIZES, Options, Recipe
 from minidl.training.tables import format_table, printable
 
 
@@ -34,19 +41,61 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_output(args.output, args.source, args.overwrite)
+    _check_output(args.output, args.source, args.overwrite)
     recipe = Recipe(args.source, Options(**{f.name: vars(args)[f.name] for f in fields(Options)}))
+    check_destination(args.output, recipe.model.state().values())
     print(format_table([("class", "training", "validation"), *recipe.counts()]), end="\n\n")
     how = "a new head on frozen pretrained {}" if recipe.pretrained else "{} from scratch"
     shape = " x ".join(map(str, recipe.dataset.shape))
     print(f"Training {how.format(recipe.name)}, on images of {shape}", flush=True)
-    history, result = recipe.fit()
-    finished = history.stopped != INTERRUPTED
-    saved = save_result(recipe.model, args.output, args.overwrite and finished)
-    print(f"\nSaved {printable(saved)}")
+    saver = _Saver(recipe, args.output, args.overwrite)
+    try:
+        history, result = recipe.fit(saver)
+    finally:
+        saver.save()  # in case Ctrl-C came just as its hook was due
     print(f"Validation accuracy {result.accuracy:.3f} on {len(recipe.validation)} images\n")
     print(result.table())
-    return 0 if finished else 130
+    return 130 if history.stopped == INTERRUPTED else 0
+
+
+def _check_output(output: Path, source: Path, overwrite: bool) -> None:
+    check_destination(output)
+    if output.exists() and source.exists() and output.samefile(source):
+        raise FileExistsError(f"{output} is the training data: choose another name for the model")
+    if output.exists() and not overwrite:
+        raise FileExistsError(f"{output} exists: choose another name, or pass --overwrite")
+
+
+@dataclass
+class _Saver(Callback):
+    """Saves the model the moment that training ends, however it does, before anything else."""
+
+    recipe: Recipe
+    path: Path
+    overwrite: bool
+    unsaved: History | None = None
+
+    def after_step(self, run: Run) -> None:
+        self.unsaved = run.history
+
+    def after_fit(self, run: Run) -> None:
+        self.save()
+
+    def save(self) -> None:
+        history, interrupts = self.unsaved, Interrupts()
+        if history is None or not (history.epochs or history.stopped):
+            return  # nothing has been learnt
+        with interrupts.listening(), interrupts:
+            self.unsaved, path = None, self.free_path(history.epochs == self.recipe.epochs)
+            save(self.recipe.model, path)
+            print(f"\nSaved {printable(path)}")
+
+    def free_path(self, finished: bool) -> Path:
+        """Only a finished model may replace a file. Any other goes beside it."""
+        if self.overwrite and finished:
+            return self.path
+        others = (self.path.with_stem(f"{self.path.stem}-{n}") for n in itertools.count(2))
+        return next(path for path in itertools.chain([self.path], others) if not path.exists())
 
 
 def _size(text: str) -> tuple[int, int]:

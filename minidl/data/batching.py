@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 
@@ -90,18 +91,18 @@ class UnreadablePictures(ValueError, OSError):
         return "; ".join(first + [f"and {more} more"] * (more > 0))
 
 
-def check_readable(dataset: Dataset, *, augment: bool = False) -> None:
+def check_readable(dataset: Dataset, validation: Dataset | None = None) -> None:
     """Try every file now, so that a long run does not fail late, or one file at a time."""
-    if isinstance(dataset, ArrayDataset):
-        return
-    positions = range(len(dataset))
+    parts = [part for part in (dataset, validation) if part and not isinstance(part, ArrayDataset)]
+    samples = [(part, index) for part in parts for index in range(len(part))]
 
     def try_some(start: int) -> list[str | None]:
-        return [dataset._problem(index, augment) for index in positions[start : start + 8]]
+        return [part._problem(index) for part, index in samples[start : start + 8]]
 
     with ThreadPoolExecutor(threads.count(), "minidl") as pool:
-        found = [problem for some in pool.map(try_some, positions[::8]) for problem in some]
-    if problems := {index: problem for index, problem in enumerate(found) if problem}:
+        found = chain.from_iterable(pool.map(try_some, range(0, len(samples), 8)))
+        problems = {position: problem for position, problem in enumerate(found) if problem}
+    if problems:
         raise UnreadablePictures(problems) from None
 
 

@@ -32,7 +32,7 @@ class Dataset:
         """Write one sample into `out`, augmented if given `rng`. Called from several threads."""
         raise NotImplementedError(f"{type(self).__name__} must define read(index, out, rng)")
 
-    def _problem(self, index: int, augment: bool) -> str | None:
+    def _problem(self, index: int) -> str | None:
         """Why this sample's file cannot be read, if it has one that cannot."""
         return None
 
@@ -159,9 +159,9 @@ class Selection(Dataset):
         part, index = self._find(index)
         part.read(index, out, rng if part.augmented else None)
 
-    def _problem(self, index: int, augment: bool) -> str | None:
+    def _problem(self, index: int) -> str | None:
         part, index = self._find(index)
-        return part._problem(index, augment)
+        return part._problem(index)
 
     def _fingerprint(self, index: int) -> bytes | None:
         part, index = self._find(index)

@@ -85,15 +85,15 @@ class ImageDataset(Dataset):
             pixels = px.check_pixels(step(pixels, rng))
         self.preprocessing.finish(pixels, out)
 
-    def _steps(self, augment: bool) -> tuple[Resize, tuple[Step, ...]]:
+    def _steps(self, augment: bool) -> tuple[Resize, tuple[Any, ...]]:
         steps = self.augment if augment and self.augmented else ()
         if steps and isinstance(steps[0], Resize):  # resizing twice would only lose detail
             return steps[0], steps[1:]
         return self.resize, steps
 
-    def _problem(self, index: int, augment: bool) -> str | None:
+    def _problem(self, index: int) -> str | None:
         try:
-            self.cache.check(self.paths[index], self._steps(augment)[0], self.preprocessing.mode)
+            self.cache.check(self.paths[index], self._steps(True)[0], self.preprocessing.mode)
         except ValueError as error:
             return str(error)
         except OSError as error:

@@ -9,8 +9,9 @@ from PIL import Image
 
 import minidl as md
 from minidl import data, optim, plots
-from minidl.files import check_writable
+from minidl.files import check_writable, write_atomically
 from minidl.plots.canvas import INK, ORANGE
+from minidl.saving.files import check_destination
 
 FASHION = Path(__file__).with_name("fashion")  # its LICENSE gives the credit
 CLASSES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")  # noqa: SIM905
@@ -28,11 +29,12 @@ def fashion(part: str) -> data.Dataset:
 def run_demo(folder: Path, *, epochs: int = EPOCHS, seed: int = 0, device: str = "cpu") -> None:
     picture, model_file = folder / "fashion.png", folder / "fashion.safetensors"
     page = folder / "fashion.html"
-    for path in picture, model_file, page:
+    for path in picture, page:
         check_writable(path)
     md.seed(seed)
     train, test = fashion("train"), fashion("test")
     model = md.models.small_cnn(len(CLASSES)).to(device)
+    check_destination(model_file, model.state().values())
     print(f"Fashion-MNIST (Zalando SE): {len(train):,} training and {len(test):,} test images\n")
     print(md.summary(model), end="\n\n", flush=True)
 
@@ -48,12 +50,14 @@ def run_demo(folder: Path, *, epochs: int = EPOCHS, seed: int = 0, device: str =
     )
     if not history.epochs:
         raise KeyboardInterrupt
+    md.save(model, model_file)
     print(f"\nTest accuracy {md.evaluate(model, test).accuracy:.3f}\n", flush=True)
 
-    md.save(model, model_file)
     print(f"Wrote {model_file}: the trained model")
     curves = history.plot(title="Training, validated on the test images")
-    _stack([curves, _predictions(model, test.subset(range(SHOWN)))]).save(picture)
+    sheet = _stack([curves, _predictions(model, test.subset(range(SHOWN)))])
+    sheet.save(png := io.BytesIO(), "PNG")
+    write_atomically(picture, png.getvalue())
     print(f"Wrote {picture}: curves and predictions")
     image, label = test[0]
     md.explain.write_page(model, image, page, title=f"A test image: {CLASSES[int(label)]}")
@@ -62,6 +66,7 @@ def run_demo(folder: Path, *, epochs: int = EPOCHS, seed: int = 0, device: str =
 
 def _predictions(model: md.nn.Module, samples: data.Dataset) -> Any:
     (images, truth), result = samples.arrays(), md.predict(model, samples)
+    assert result.probabilities is not None
     captions = [
         f"{name} {row.max():.0%}" + ("" if name == CLASSES[true] else f"\nis: {CLASSES[true]}")
         for name, row, true in zip(result.names, result.probabilities, truth)

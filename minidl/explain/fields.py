@@ -14,17 +14,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minidl import operators, plots
+from minidl.explain.centres import WINDOWED
 from minidl.explain.inputs import one_picture, visible
 from minidl.explain.maps import picture_shape
 from minidl.explain.results import Result
 from minidl.explain.trace import Step, Trace
 from minidl.nn import Module
 from minidl.ops.activations import Activate, LogSoftmax, Softmax
-from minidl.ops.convolution import Conv2d
 from minidl.ops.dense import Dense
 from minidl.ops.dropout import Dropout
 from minidl.ops.normalization import BatchNorm
-from minidl.ops.pooling import AvgPool2d, MaxPool2d
 from minidl.ops.shaping import Concatenate, Pad
 from minidl.ops.windows import pair
 from minidl.plots.canvas import ORANGE
@@ -35,7 +34,6 @@ from minidl_kernels.reference.convolution import gather
 if TYPE_CHECKING:
     from minidl.plots.notebook import Figure
 
-WINDOWED = Conv2d, MaxPool2d, AvgPool2d
 POINTWISE = Activate, BatchNorm, Dropout, Softmax, LogSoftmax, operators.Binary, operators.Unary
 
 

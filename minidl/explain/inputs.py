@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import batches, transforms
+from minidl.data import batches
+from minidl.data.preprocessing import black_and_white
 from minidl.nn import Module
 from minidl.tensor import Tensor
 from minidl.training.prediction import as_inputs
@@ -18,12 +19,7 @@ def in_batches(model: Module, inputs: Any, size: int | None = None) -> Iterator[
         is_image = len(model.input_shape or inputs.shape) == 3
         inputs = np.asarray(inputs)[None] if is_image else inputs
     dataset = as_inputs(model, inputs)
-    if not len(dataset):
-        raise ValueError("there are no inputs to look at")
-    made = getattr(inputs, "preprocessing", None)
-    for x, _ in batches(dataset, size or len(dataset)):
-        x.preprocessing = made or x.preprocessing
-        yield x
+    return (x for x, _ in batches(dataset, size or len(dataset)))
 
 
 def one_picture(model: Module, inputs: Any) -> Tensor:
@@ -33,15 +29,6 @@ def one_picture(model: Module, inputs: Any) -> Tensor:
     if x.ndim != 4:
         raise ValueError(f"expected a picture, (height, width, channels), not shape {x.shape[1:]}")
     return x
-
-
-def black_and_white(preprocessing: Any) -> tuple[Array, Array]:
-    """What the darkest and the brightest pixel become on their way to the model."""
-    ends = np.array([[0.0], [1.0]])
-    for step in preprocessing.transform if preprocessing else ():
-        if isinstance(step, transforms.Normalize):
-            ends = (ends - step.mean) / step.std
-    return ends[0], ends[1]
 
 
 def visible(model: Module, x: Tensor) -> Array:

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from minidl.explain.inputs import black_and_white, one_picture, visible
+from minidl.data.preprocessing import black_and_white
+from minidl.explain.centres import placement
+from minidl.explain.inputs import one_picture, visible
 from minidl.explain.results import Picture
-from minidl.explain.trace import Step, Target, Trace, logits, looking, score_weights
+from minidl.explain.trace import Step, Target, Trace, logits, looking
 from minidl.nn import Module
 from minidl.ops.activations import Activate
 from minidl.ops.pooling import MaxPool2d
@@ -35,12 +37,13 @@ def grad_cam(
     target: Target = None,
     *,
     layer: str | int | None = None,
-    by_position: bool = False,
+    by_position: bool = True,
 ) -> Picture:
     """Grad-CAM (Selvaraju and others, 2017) at a layer's own resolution; by default the last's.
 
-    It averages each channel's gradient over the positions, which can cancel it out before Flatten
-    and Dense. `by_position` leaves that out, and changes nothing before global average pooling.
+    Each value is weighed by its own gradient. `by_position=False` is the paper's form, which
+    weighs a channel by its mean gradient: the same before global average pooling, but before
+    Flatten and Dense the mean can cancel out.
     """
     x = one_picture(model, x)
     trace = Trace(model, x)
@@ -48,7 +51,8 @@ def grad_cam(
     if step is None or not step.is_map:
         raise ValueError("Grad-CAM needs a layer whose output has rows and columns")
     values = class_activation(trace, step, target, by_position)
-    return Picture(_title("Grad-CAM", trace, target), values, visible(model, x))
+    title = _title("Grad-CAM", trace, target)
+    return Picture(title, values, visible(model, x), placement(trace, step))
 
 
 def last_map(trace: Trace) -> Step | None:
@@ -85,7 +89,7 @@ def occlusion(
         raise ValueError(f"size must be from the stride, {stride}, to {min(image.shape[:2])}")
     rows, columns = ([*range(0, n - size, stride), n - size] for n in image.shape[:2])
     squares = [np.s_[top : top + size, left : left + size] for top in rows for left in columns]
-    weights = score_weights(trace.output, trace.choose(target)).ravel()
+    weights = trace.score_weights(target).ravel()
     before, colour = logits(trace.output).numpy().ravel() @ weights, image.mean((0, 1))
     falls, counts = np.zeros((2, *image.shape[:2]), np.float32)
     for start in range(0, len(squares), OCCLUSION_BATCH):
@@ -139,4 +143,4 @@ def picture_shape(model: Module, given: Sequence[int] | None) -> tuple[int, ...]
 
 
 def _title(method: str, trace: Trace, target: Target) -> str:
-    return f"{method} for class {trace.classes()[trace.choose(target)[0]]}"
+    return f"{method} for {trace.label(trace.choose(target)[0])}"

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import math
 import os
 import zlib
 from importlib.resources import files
@@ -15,6 +16,7 @@ from PIL import Image
 
 from minidl.devices import use_backend
 from minidl.explain import maps, stages
+from minidl.explain.centres import lay_over, placement
 from minidl.explain.inputs import one_picture, visible
 from minidl.explain.trace import Trace
 from minidl.files import FilePath, write_atomically
@@ -23,6 +25,7 @@ from minidl.ops.windows import whole
 from minidl_kernels import Array
 
 MOST_CLASSES = 50
+HEAT_PIXELS = 128  # along a side of a heat map, at most
 SCRIPTS = "draw.js", "working.js", "page.js"
 
 
@@ -52,18 +55,17 @@ def _content(model: Module, source: Any, channels: int) -> dict[str, Any]:
     x = one_picture(model, source)
     trace = Trace(model, x)
     names, chances = trace.classes(), trace.probabilities()[0]
-    if not np.isfinite(chances).all():
-        raise ValueError("the model's output for this picture is NaN, so there is nothing to show")
-    last, classes = maps.last_map(trace), []
+    last, size, classes = maps.last_map(trace), (x.shape[1], x.shape[2]), []
+    place, shrink = placement(trace, last or trace.input), math.ceil(max(size) / HEAT_PIXELS)
     for number in np.argsort(-chances, kind="stable")[:MOST_CLASSES].tolist():
-        heat = (
-            maps.class_activation(trace, last, number, by_position=True)
-            if last
-            else maps.slopes(trace, number)
-        )
-        name = names[number] if isinstance(names[number], str) else f"class {names[number]}"
-        chance = float(chances[number])
-        classes.append({"name": name, "probability": chance, "heat": stages.shades(heat)})
+        if last:
+            cells = maps.class_activation(trace, last, number, by_position=True)
+            heat = lay_over(cells, place, size, shrink)
+        else:
+            heat = maps.slopes(trace, number)
+        name = names[number] if isinstance(names[number], str) else trace.label(number)
+        answer = {"value" if trace.is_regression else "probability": float(chances[number])}
+        classes.append({"name": name, "heat": stages.shades(heat)} | answer)
     weights = sum(weight.size for weight in model.parameters())
     return {
         "subtitle": f"One picture through a network of {weights:,} weights",
@@ -71,7 +73,7 @@ def _content(model: Module, source: Any, channels: int) -> dict[str, Any]:
         "size": x.shape[1:3],
         "classes": classes,
         "classCount": len(names),
-        "heatMethod": f"Grad-CAM by position, at layer {last.name}" if last else "Saliency",
+        "heatMethod": f"Grad-CAM at layer {last.name}" if last else "Saliency",
         "stages": stages.describe(trace, channels),
     }
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minidl import plots
+from minidl.explain.centres import lay_over
 from minidl.files import FilePath
 from minidl.plots.pictures import draw
 from minidl_kernels import Array
@@ -54,6 +55,14 @@ class Picture(Result):
     title: str
     values: Array = field(repr=False)
     image: Array = field(repr=False)
+    placement: Array | None = field(default=None, repr=False)  # None if it has a value a pixel
+
+    @property
+    def overlay(self) -> Array:
+        """The heat map at the picture's size, each value at the centre of its receptive field."""
+        if self.placement is None:
+            return self.values
+        return lay_over(self.values, self.placement, (len(self.image), self.image.shape[1]))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.values, dtype, copy=copy)
@@ -61,19 +70,17 @@ class Picture(Result):
     def figure(self) -> "Figure":
         if self.values.ndim == 3:
             return plots.images([self.image], [self.title])
-        figure, (height, width) = plots.figure(7.6, 3.4, self.title), self.image.shape[:2]
+        figure = plots.figure(7.6, 3.4, self.title)
         plain, covered = figure.subplots(1, 2)
         draw(plain, self.image)
         draw(covered, self.image)
         high, signed = np.abs(self.values).max() or 1, self.values.min() < 0
         heat = covered.imshow(
-            self.values,
+            self.overlay,
             cmap="RdBu_r" if signed else "inferno",
             vmin=-high if signed else 0,
             vmax=high,
             alpha=0.7,
-            extent=(-0.5, width - 0.5, height - 0.5, -0.5),
-            interpolation="antialiased" if self.values.shape == (height, width) else "bilinear",
         )
         figure.colorbar(heat, shrink=0.8)
         return figure

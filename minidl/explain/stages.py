@@ -9,7 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from minidl.devices import backend_for
-from minidl.explain.fields import POINTWISE, WINDOWED, all_edges, as_pixels
+from minidl.explain.centres import WINDOWED
+from minidl.explain.fields import POINTWISE, all_edges, as_pixels
 from minidl.explain.trace import Step, Trace, op_name
 from minidl.operators import Add
 from minidl.ops.convolution import Conv2d

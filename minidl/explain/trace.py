@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from minidl import autograd, randomness
+from minidl import autograd, randomness, tasks
 from minidl.autograd import Node, Op
 from minidl.devices import backend_for, use_backend
 from minidl.nn import Module, Sequential, observe
 from minidl.nn.layers import Layer
+from minidl.tasks import width
 from minidl.tensor import Tensor, apply, arrays_of
-from minidl.training.prediction import class_probabilities
-from minidl.training.task import class_count, known_classes, width
 from minidl_kernels import Array
 
 Target = int | str | None  # a class's number or name; None for the predicted one
@@ -60,12 +59,8 @@ class Trace:
         plain = use_backend("im2col") if backend_for("cpu").fuses else nullcontext()
         with looking(model), plain, autograd.recording(True):
             start = self._start(x)
-            previous, autograd.mode.witness = autograd.mode.witness, self._note_op
-            try:
-                with observe(self._note_module):
-                    self.output: Tensor = model(start)
-            finally:
-                autograd.mode.witness = previous
+            with autograd.witnessing(self._note_op), observe(self._note_module):
+                self.output: Tensor = model(start)
 
     def _start(self, x: Tensor) -> Tensor:
         """An input that wants a gradient gives even a frozen model a graph."""
@@ -131,12 +126,28 @@ class Trace:
         output = self.output
         if not isinstance(output, Tensor) or output.ndim not in (1, 2):
             raise ValueError("the model must return one tensor, with a row of scores per input")
-        return known_classes(self.model, output) or list(range(class_count(output)))
+        if self.is_regression:
+            return list(range(width(output)))
+        return tasks.known_classes(self.model, output) or list(range(tasks.class_count(output)))
+
+    @property
+    def is_regression(self) -> bool:
+        """Then each output takes the place of a class, and its value that of a probability."""
+        return tasks.task_of(self.model) == "regression"
 
     def probabilities(self) -> Array:
-        self.classes()
-        with autograd.no_grad():
-            return self.output.backend.download(class_probabilities(self.output))
+        output, count = self.output, len(self.classes())
+        if self.is_regression:
+            table = output.numpy().reshape(-1, count)
+        else:
+            with autograd.no_grad():
+                table = output.backend.download(tasks.class_probabilities(self.model.task, output))
+        tasks.refuse_nan(table)
+        return table
+
+    def label(self, number: int) -> str:
+        name = self.classes()[number]
+        return f"output {name}" if self.is_regression else f"class {name}"
 
     def choose(self, target: Target) -> Array:
         """The number of the class to explain, for each input."""
@@ -148,11 +159,18 @@ class Trace:
         number = names.index(target) if isinstance(target, str) else int(target)
         return np.full(len(self.output), number)
 
+    def score_weights(self, target: Target) -> Array:
+        """A class's score is the logits times these. A single logit speaks against class 0."""
+        classes, output = self.choose(target), self.output
+        single = width(output) == 1 and not self.is_regression
+        rows = 2 * classes - 1 if single else classes[:, None] == np.arange(width(output))
+        return np.reshape(rows, output.shape).astype(output.dtype)
+
     # Gradients
 
     def gradients(self, target: Target, until: Step | None = None) -> dict[Step, Array]:
         """Of a class's score, at every step or as far back as `until`."""
-        weights = score_weights(self.output, self.choose(target))
+        weights = self.score_weights(target)
         with autograd.recording(True):
             scores = logits(self.output)
         if not self.steps.keys() & ([] if scores.node is None else autograd.ancestors(scores.node)):
@@ -175,16 +193,10 @@ def logits(output: Tensor) -> Tensor:
     trail = output.probabilities
     if trail is None or trail.logits is None:
         return output
-    scores = trail.logits
+    scores: Tensor = trail.logits
     for op in trail.steps:
         scores = apply(copy.copy(op), scores)
     return scores
-
-
-def score_weights(output: Tensor, classes: Array) -> Array:
-    """A class's score is the logits times these. A single logit speaks against class 0."""
-    rows = classes[:, None] == np.arange(width(output)) if width(output) > 1 else 2 * classes - 1
-    return np.reshape(rows, output.shape).astype(output.dtype)
 
 
 def op_name(op: Op) -> str:

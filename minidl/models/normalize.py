@@ -6,6 +6,7 @@ import numpy as np
 
 from minidl import nn, replays
 from minidl.data import Preprocessing, transforms
+from minidl.data.preprocessing import normalizing
 from minidl.errors import ShapeError
 from minidl.nn.layers import Layer
 from minidl.ops.windows import check_images, layout_hint
@@ -26,7 +27,7 @@ class Normalize(Layer):
             raise ShapeError(f"expected {len(shift)} channels, got {x.shape}{layout_hint(x.shape)}")
         # A dataset's batch says how it was made. Other input is taken to be made the model's way.
         made = x.preprocessing or self.preprocessing
-        done = [s for s in getattr(made, "transform", ()) if isinstance(s, transforms.Normalize)]
+        done = normalizing(made)
         for step in done:
             scale, shift = scale * step.std, shift + scale * step.mean
         if not (done or x.preprocessing) and x.size:
@@ -39,10 +40,12 @@ def _check_range(x: Tensor) -> None:
     """Leaves room for added noise, but not for pixels that are normalised or in 0..255."""
     replays.refuse("it checks the range of bare pixels: use a dataset that has a preprocessing")
     low, high = float(x.array.min()), float(x.array.max())
-    if low < -0.5 or high > 1.5:
+    # A picture that is being optimised, as in style transfer, drifts as far as it likes.
+    margin = 32 if x.requires_grad or x.role == "parameter" else 0.5
+    if low < -margin or high > 1 + margin:
         raise ValueError(
             f"this model normalises its own input, so it takes pixels in 0..1, not {low:.3g} to "
-            f"{high:.3g}: for arrays from a normalised dataset, first call "
+            f"{high:.3g}: scale or clip them or, for arrays from a normalised dataset, first call "
             "md.models.set_preprocessing(model, dataset.preprocessing)"
         )
 

@@ -1,14 +1,18 @@
 """ResNet-18 (He, Zhang, Ren and Sun, 2015), and its ImageNet weights."""
 
+import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from minidl import data, nn
 from minidl.data.transforms import IMAGENET_MEAN, IMAGENET_STD, CenterCrop
+from minidl.files import FilePath
 from minidl.models.normalize import Normalize, set_preprocessing
 from minidl.tensor import Tensor
+from minidl_kernels import Array
 
 # Trained by Ross Wightman for timm, and published under the Apache 2.0 licence.
 WEIGHTS_URL = "https://huggingface.co/timm/resnet18.a1_in1k/resolve/main/model.safetensors"
@@ -35,17 +39,23 @@ class ResNet(nn.Module):
         if name == "preprocessing":  # the backbone has to know, so as not to normalise twice
             set_preprocessing(self, value)
         if name == "head":
-            self.classes = None  # they were the old head's
+            self.classes = self.task = None  # they were the old head's
         super().__setattr__(name, value)
 
 
 def resnet18(
-    classes: int = 1000, *, pretrained: bool = False, input_shape: Sequence[int] = (224, 224, 3)
+    classes: int = 1000,
+    *,
+    pretrained: bool | FilePath = False,
+    input_shape: Sequence[int] = (224, 224, 3),
 ) -> ResNet:
-    """With `pretrained`, it has ImageNet's weights, and a new head unless there are 1000 classes.
+    """`pretrained` is True for ImageNet's weights, or a safetensors file with timm's names.
 
-    It then takes pixels in 0..1, and normalises them itself.
+    It then takes pixels in 0..1, and normalises them itself. The head is new unless the weights
+    have one for as many classes.
     """
+    if pretrained == "":  # an unset variable would otherwise mean random weights
+        raise ValueError("pretrained must be True, False or a file's path, not an empty string")
     layers = [*_conv_norm(64, 7, stride=2), nn.ReLU(), nn.MaxPool2D(3, stride=2, padding=1)]
     for width in WIDTHS:
         first = _block(width, stride=1 if width == WIDTHS[0] else 2)
@@ -56,7 +66,7 @@ def resnet18(
     model.build((32, 32, *input_shape[2:]))  # the weights are the same for any size of image
     model.input_shape = tuple(input_shape)
     if pretrained:
-        _load_imagenet(model, with_head=classes == 1000)
+        _load_weights(model, pretrained, classes)
         height, width, channels = input_shape
         larger, crop = (height * 8 // 7, width * 8 // 7), CenterCrop((height, width))
         model.preprocessing = data.Preprocessing(
@@ -77,21 +87,39 @@ def _block(filters: int, stride: int) -> nn.Residual:
     return nn.Residual(main, shortcut, activation="relu")
 
 
-def _load_imagenet(model: ResNet, with_head: bool) -> None:
+def _load_weights(model: ResNet, source: Any, classes: int) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
-    path = data.download(WEIGHTS_URL, WEIGHTS_SHA256, WEIGHTS_NAME)
-    layers = [layer for layer in model.modules() if hasattr(layer, "weight")]
+    own = isinstance(source, str | os.PathLike)
+    path = source if own else data.download(WEIGHTS_URL, WEIGHTS_SHA256, WEIGHTS_NAME)
     try:
-        arrays = load_file(path)
-        for layer, name in zip(layers if with_head else layers[:-1], _pytorch_names()):
-            for kind, tensor in layer.state().items():
-                array = arrays[f"{name}.{kind}"]
-                # PyTorch's weights are (out, in, height, width) and (out, in).
-                tensor.assign(np.transpose(array, (2, 3, 1, 0) if array.ndim == 4 else None))
-    except (SafetensorError, KeyError, ValueError) as error:
-        raise ValueError(f"{path} is not ResNet-18's weights: delete it and try again") from error
+        _assign(model, load_file(Path(path).expanduser()), classes)
+    except (SafetensorError, TypeError, ValueError) as error:
+        advice = f"{error!s:.200}" if own else "delete it and try again"
+        raise ValueError(f"{path} is not ResNet-18's weights: {advice}") from error
+
+
+def _assign(model: ResNet, arrays: dict[str, Array], classes: int) -> None:
+    layers = [layer for layer in model.modules() if hasattr(layer, "weight")]
+    tensors = {
+        f"{name}.{kind}": tensor
+        for layer, name in zip(layers, _pytorch_names())
+        for kind, tensor in layer.state().items()
+    }
+    outputs = len(arrays.get("fc.bias", ()))
+    if outputs != classes:  # the head stays as it was drawn
+        if outputs and classes == 1000:
+            raise ValueError(f"its head has {outputs} classes, so pass classes={outputs}")
+        del tensors["fc.weight"], tensors["fc.bias"]
+    for name in tensors.keys() - arrays.keys():
+        raise ValueError(f"it has no tensor {name!r}; a file that md.save wrote opens with md.load")
+    for name in arrays.keys() - tensors.keys():  # a ResNet-34 has all of these names, and more
+        if not (name.startswith("fc.") or name.endswith(".num_batches_tracked")):
+            raise ValueError(f"it has a tensor {name!r} too many")
+    for name, tensor in tensors.items():
+        # PyTorch's weights are (out, in, height, width) and (out, in).
+        tensor.assign(np.transpose(arrays[name], (2, 3, 1, 0) if tensor.ndim == 4 else None))
 
 
 def _pytorch_names() -> Iterator[str]:

@@ -48,7 +48,7 @@ class Sequential(Module):
     def __setitem__(self, index: int, layer: Module) -> None:
         self.layers[index] = _module(layer)
         if index in (-1, len(self) - 1):
-            self.classes = None  # they were the old head's
+            self.classes = self.task = None  # they were the old head's
 
     def __repr__(self) -> str:
         return f"Sequential({', '.join(map(repr, self.layers))})"

@@ -46,11 +46,13 @@ def is_observed() -> bool:
 class Module:
     """Subclass it, keep layers and tensors as attributes, and write `forward`."""
 
-    _training = True
+    _training: bool | None = True  # None is evaluation mode that the user did not ask for
     _device: str | None = None
     frozen = False
     built = True  # False on a layer that has yet to see the size of its input
     input_shape: Shape | None = None  # of one example
+    input_range: tuple[float, float] | None = None  # of the values that it was trained on
+    task: str | None = None  # what kind of answer its outputs are: see `tasks.TASKS`
     classes: list[Any] | None = None  # what each output stands for
     preprocessing: Any = None  # how a picture becomes an input: see `data.Preprocessing`
     trainable = requires_grad = Foreign("to say what is trained, call freeze() or unfreeze()")
@@ -149,7 +151,7 @@ class Module:
     def training(self) -> bool:
         if replays.watchers:
             replays.note(self, "consulted")
-        return _thread.modes.get(id(self), self._training)
+        return _thread.modes.get(id(self), bool(self._training))
 
     @training.setter
     def training(self, training: bool) -> None:
@@ -185,6 +187,8 @@ class Module:
 
     def freeze(self, frozen: bool = True) -> Self:
         """Keep its weights and BatchNorm statistics as they are. That saves their gradients too."""
+        if isinstance(frozen, str | Module):
+            raise TypeError("freeze holds the whole module still: call it on the layer you mean")
         for module in self.modules():
             module.frozen = frozen
         for tensor in self.state().values():
@@ -214,6 +218,17 @@ class Module:
                 if isinstance(tensor, Tensor) and tensor.is_leaf:
                     _move(tensor, device, dtype)
         return self
+
+
+def default_to_eval(model: Module) -> None:
+    """Evaluation mode, which unlike `eval()` on one part does not keep `fit` from training it."""
+    for module in model.eval().modules():
+        module._training = module._training or None
+
+
+def held_in_eval(model: Module) -> list[Module]:
+    """The parts that the user has put in evaluation mode on their own."""
+    return [] if model._training is False else [m for m in model.modules() if m._training is False]
 
 
 def _move(tensor: Tensor, device: str | None, dtype: str | None) -> None:

@@ -20,7 +20,8 @@ class Figure(matplotlib.figure.Figure):
         path, buffer = Path(fname), io.BytesIO()
         if not (options.get("format") or path.suffix):  # Matplotlib adds its default suffix
             path = path.with_suffix("." + self.canvas.get_default_filetype())
-        super().savefig(buffer, **options | {"format": options.get("format") or path.suffix[1:]})
+        options["format"] = options.get("format") or path.suffix[1:]
+        super().savefig(buffer, **options)
         write_atomically(path, buffer.getvalue())
 
     def _repr_png_(self) -> bytes:

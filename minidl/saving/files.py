@@ -1,16 +1,20 @@
 """Named arrays and a JSON object in one file, which is never left half written."""
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from minidl.files import FilePath, write_atomically
+from minidl.data.images import is_picture
+from minidl.files import FilePath, check_writable, write_atomically
 from minidl_kernels import Array
 
 KEY = "minidl"  # ours, in safetensors' metadata
+CHECKSUM = "minidl_checksum"  # the first key of the JSON object. Version 1 files have none
+USUAL_ENTRY = 1024  # bytes of names and JSON for each tensor, generously
 MAX_HEADER = 8 * 2**20  # bytes of names and JSON
 
 
@@ -18,9 +22,11 @@ def write_file(path: FilePath, arrays: Mapping[str, Any], info: Mapping[str, Any
     """Whatever happens meanwhile, `path` ends up holding its old contents or all of the new."""
     from safetensors.numpy import save
 
+    _refuse_picture(path)
     # safetensors copies an array's memory as it lies, which would scramble a transposed one.
     ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    contents = save(ordered, {KEY: json.dumps(info, separators=(",", ":"), default=_plain)})
+    signed = {CHECKSUM: _checksum(ordered, json.loads(_as_json(info))), **info}
+    contents = save(ordered, {KEY: _as_json(signed)})
     if _header_size(contents) > MAX_HEADER:
         raise ValueError(f"cannot save {path}: its metadata is over {MAX_HEADER:,} bytes")
     write_atomically(path, contents)
@@ -45,7 +51,12 @@ def read_file(path: FilePath) -> tuple[dict[str, Array], dict[str, Any]]:
             info, names = json.loads(text), opened.keys()
             if not isinstance(info, dict):
                 raise ValueError("its metadata is not a JSON object")
-            return {name: opened.get_tensor(name) for name in names}, info
+            arrays = {name: opened.get_tensor(name) for name in names}
+        # A checksum shows by its key and by its value, so that damage to one cannot hide it.
+        signed = CHECKSUM in info or str(next(iter(info.values()), "")).startswith("sha256:")
+        if signed and info.pop(CHECKSUM, None) != _checksum(arrays, info):
+            raise ValueError("it is damaged: its contents do not match their checksum")
+        return arrays, info
     except RecursionError:
         raise ValueError(f"cannot load {path}: its metadata is nested too deeply") from None
     except (SafetensorError, json.JSONDecodeError, TypeError, AttributeError) as error:
@@ -55,9 +66,34 @@ def read_file(path: FilePath) -> tuple[dict[str, Array], dict[str, Any]]:
         raise ValueError(f"cannot load {path}: {error}") from None
 
 
+def check_destination(path: FilePath, tensors: Iterable[Any] = ()) -> None:
+    """Find out before training, not after it, that a file with these tensors cannot be saved."""
+    _refuse_picture(path)
+    check_writable(path, sum(t.size * t.dtype.itemsize + USUAL_ENTRY for t in tensors) or 1)
+
+
+def _refuse_picture(path: FilePath) -> None:
+    """A slip of the shell's completion must not put a model in a picture's place."""
+    if (target := Path(path).expanduser()).exists() and is_picture(target):
+        raise FileExistsError(f"{path} is a picture: choose another name for the model")
+
+
 def one_line(error: Exception) -> str:
     """A message that may quote anything from the file, made fit to print."""
     return "".join(c if c.isprintable() else " " for c in str(error)[:300])
+
+
+def _checksum(arrays: Mapping[str, Array], info: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(_as_json(info).encode())
+    for name, array in sorted(arrays.items()):
+        stored = array.astype(array.dtype.newbyteorder("<"), copy=False)
+        digest.update(_as_json([name, stored.dtype.name, stored.shape]).encode())
+        digest.update(stored.reshape(-1).data)
+    return f"sha256:{digest.hexdigest()}"
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), default=_plain)
 
 
 def _header_size(contents: bytes) -> int:

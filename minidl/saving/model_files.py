@@ -1,25 +1,28 @@
 """Saving and loading whole models."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from minidl import nn
+from minidl import nn, scales, tasks
 from minidl.data import Data, Preprocessing, as_dataset
+from minidl.devices import use_backend
 from minidl.files import FilePath
 from minidl.models import set_preprocessing
+from minidl.nn.module import default_to_eval
 from minidl.saving import architecture
 from minidl.saving.architecture import Entry
 from minidl.saving.files import one_line, read_file, write_file
 from minidl.tensor import Tensor
 from minidl_kernels import Array, Shape
 
-VERSION = 1  # raise it with any change that an older release would misread; go on reading them all
+VERSION = 2  # raise it with any change that an older release would misread; go on reading them all
 
 
 def save(model: nn.Module, path: FilePath, *, like: Data | None = None) -> None:
-    """Write the model. The dataset `like` supplies classes and preprocessing, as `fit` does."""
+    """Write the model. The dataset `like` supplies what `fit` would have learnt from it."""
     write_file(path, *pack(model, like=like))
 
 
@@ -29,9 +32,11 @@ def load(path: FilePath, *, into: nn.Module | None = None) -> Any:
         raise TypeError(f"into takes an instance of your model, such as Net(), not {into!r:.60}")
     arrays, info = read_file(path)
     try:
-        return unpack(arrays, info, into=into).eval()
+        model = unpack(arrays, info, into=into)
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from None
+    default_to_eval(model)
+    return model
 
 
 def pack(model: nn.Module, *, like: Data | None = None) -> tuple[dict[str, Array], dict[str, Any]]:
@@ -42,8 +47,13 @@ def pack(model: nn.Module, *, like: Data | None = None) -> tuple[dict[str, Array
     arrays = {name: tensor.numpy() for name, tensor in model.state().items()}
     modules = architecture.describe(model)
     classes, preprocessing = model.classes, model.preprocessing
+    task, input_range = tasks.task_of(model), model.input_range
     if like is not None:
         dataset = as_dataset(like)
+        with suppress(ValueError, TypeError):  # a model that takes other inputs is still saved
+            input_range = scales.expected_after(dataset).range
+            with use_backend("reference"):  # compiles no kernel
+                task = tasks.choose_task(model, tasks.trial_output(model, dataset), dataset, None)
         classes, preprocessing = dataset.classes or classes, dataset.preprocessing or preprocessing
         modules[""]["input_shape"] = dataset.shape
     info = {
@@ -52,6 +62,8 @@ def pack(model: nn.Module, *, like: Data | None = None) -> tuple[dict[str, Array
         "trainable": [name for name, tensor in parameters.items() if tensor.requires_grad],
         "classes": None if classes is None else [np.asarray(name).tolist() for name in classes],
         "preprocessing": preprocessing and preprocessing.to_json(),
+        "task": task,
+        "input_range": input_range,
     }
     try:  # find out now, while the model still exists, if the file would not load
         _Plan(arrays, info, model if _custom(modules) else None)
@@ -69,6 +81,15 @@ def unpack(
 
 def _custom(modules: Mapping[str, Entry]) -> list[str]:
     return [entry["custom"] for entry in modules.values() if "custom" in entry]
+
+
+def _checked_range(ends: Any) -> scales.Range | None:
+    if ends is None:
+        return None
+    low, high = map(float, ends)
+    if not -np.inf < low <= high < np.inf:
+        raise ValueError("its input range must be two finite numbers, the lower first")
+    return low, high
 
 
 class _Plan:
@@ -106,6 +127,12 @@ class _Plan:
             raise ValueError("its classes must be a list of names or numbers")
         recipe = info["preprocessing"]
         self.preprocessing = None if recipe is None else Preprocessing.from_json(recipe)
+        if info["version"] == 1:  # it kept neither, but a classifier's preprocessing has a range
+            span = self.preprocessing and self.classes and scales.range_of(self.preprocessing)
+            info = {"task": None, "input_range": span or None}
+        self.task, self.input_range = info["task"], _checked_range(info["input_range"])
+        if self.task not in (*tasks.TASKS, None):
+            raise ValueError(f"its task, {self.task!r:.60}, is unknown")
 
     def find_modules(self, into: nn.Module | None) -> None:
         if into is None and (custom := _custom(self.table)):
@@ -168,6 +195,7 @@ class _Plan:
             module.frozen = name in self.frozen
             module.input_shape = self.shapes.get(name) or module.input_shape
         self.model.classes, self.model.device = self.classes, self.model.device  # as `build` does
+        self.model.task, self.model.input_range = self.task, self.input_range
         set_preprocessing(self.model, self.preprocessing)
         return self.model
 

@@ -11,6 +11,8 @@ from minidl.optim import Optimizer
 from minidl.training.history import History
 from minidl_kernels import Array
 
+STOPPED_EARLY = "stopped early"
+
 
 @dataclass
 class Run:
@@ -70,11 +72,14 @@ class EarlyStopping(Callback):
         self.best: dict[str, Array] = {}
 
     def after_epoch(self, run: Run) -> None:
-        best = int(np.argmin(run.history.val_loss)) + 1
-        if best == run.history.epochs:
+        if np.argmin(run.history.val_loss) + 1 == run.history.epochs:
             self.best = {name: tensor.numpy() for name, tensor in run.model.state().items()}
-        elif run.history.epochs - best >= self.patience:
-            run.stop(f"stopped early: the validation loss was lowest in epoch {best}")
+        self.stop_if_due(run)
+
+    def stop_if_due(self, run: Run) -> None:
+        best = int(np.argmin(run.history.val_loss)) + 1
+        if run.history.epochs - best >= self.patience:
+            run.stop(f"{STOPPED_EARLY}: the validation loss was lowest in epoch {best}")
 
     def after_fit(self, run: Run) -> None:
         tensors = run.model.state()
@@ -86,6 +91,16 @@ class EarlyStopping(Callback):
 
     def set_state(self, state: dict[str, Array]) -> None:
         self.best = state
+
+
+def reconsider_stop(run: Run) -> None:
+    """A run that had stopped resumes if what stopped it has changed, or is gone."""
+    stoppers = [hook for hook in run.callbacks if isinstance(hook, EarlyStopping)]
+    reason = run.history.stopped
+    if reason and (reason.startswith(STOPPED_EARLY) or len(stoppers) == len(run.callbacks)):
+        run.history.stopped = None
+        for stopper in stoppers if run.history.val_loss else ():
+            stopper.stop_if_due(run)
 
 
 class GradientNorms(Callback):

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from minidl import randomness
-from minidl.files import FilePath, check_writable
+from minidl.files import FilePath
 from minidl.nn import Module
 from minidl.saving import pack, read_file, unpack, write_file
+from minidl.saving.files import check_destination
 from minidl.tensor import Tensor
 from minidl.training.callbacks import Run
 from minidl.training.history import History
 from minidl_kernels import Array
 
-VERSION = 1  # raise it with any change that an older release would misread; go on reading them all
+VERSION = 2  # raise it with any change that an older release would misread; go on reading them all
 
 
 class Checkpoint:
@@ -28,7 +29,9 @@ class Checkpoint:
 
     def open(self, resume: bool) -> None:
         exists = Path(self.path).expanduser().exists()
-        check_writable(self.path)
+        optimizer, weights = self.run.optimizer, self.run.model.state().values()
+        state = [w for w in optimizer.params if w.requires_grad] * len(optimizer.initial_state)
+        check_destination(self.path, [*weights, *state])
         if exists and not resume:
             raise FileExistsError(f"{self.path} exists: pass resume=True, or choose another file")
         if exists:

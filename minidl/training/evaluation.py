@@ -1,25 +1,21 @@
 """Measure a model on labelled data."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from minidl import scales, tasks
 from minidl.data import Data, Dataset, as_dataset, batches
 from minidl.nn import Module
+from minidl.tasks import Loss
+from minidl.tensor import Tensor
 from minidl.training.metrics import Tally
+from minidl.training.numbering import check_numbering, match_classes
+from minidl.training.objective import Objective, check_loss, objective_for
 from minidl.training.replaying import forward_pass
 from minidl.training.tables import format_table
-from minidl.training.task import (
-    Loss,
-    Task,
-    check_numbering,
-    check_scale,
-    find_task,
-    known_classes,
-    match_classes,
-    trial_output,
-)
 from minidl_kernels import Array
 
 
@@ -50,23 +46,49 @@ def evaluate(
     model: Module, data: Data, *, loss: Loss | None = None, batch_size: int = 32
 ) -> Evaluation:
     """The mean loss, accuracy and confusion table, in evaluation mode and with no augmentation."""
+    check_loss(loss)
     dataset = as_dataset(data)
-    output = trial_output(model, dataset)
-    classes = known_classes(model, output)
-    check_scale(model, model.preprocessing, dataset)
+    output = check_inputs(model, scales.expected_by(model), dataset)
+    classes = tasks.known_classes(model, output)
     check_numbering(classes, dataset)
     dataset = match_classes(dataset, classes, output)
-    return measure(model, dataset, find_task(output, dataset, loss), batch_size)
+    task = tasks.task_of(model)
+    if task is None or not tasks.suits(task, output, dataset):
+        if task and not loss:
+            raise ValueError(
+                f"the model's task is {task}, which these labels do not suit: check them, or "
+                "pass the loss that is meant"
+            )
+        task = tasks.infer_task(output, dataset, loss)
+    result = measure(model, dataset, objective_for(task, output, dataset.labels, loss), batch_size)
+    if math.isnan(result.loss):
+        raise FloatingPointError(
+            "the model's output or the loss is NaN: check that the inputs and labels are finite "
+            "and scaled as in training, and that no weight is NaN"
+        )
+    return result
 
 
-def measure(model: Module, dataset: Dataset, task: Task, batch_size: int) -> Evaluation:
-    tally, stream = Tally(task), batches(dataset, batch_size, device=model.device)
-    forward = forward_pass(model, len(stream))
+def check_inputs(model: Module, expected: scales.Expected, dataset: Dataset) -> Tensor:
+    """Refuse inputs on which a score would mislead. Gives the output for one of them."""
+    scales.check_scale(model, expected, dataset)
+    output = tasks.trial_output(model, dataset)
+    if output.ndim <= 2:  # a picture out for a picture in is meant for any size
+        scales.check_size(expected, dataset)
+    return output
+
+
+def measure(model: Module, dataset: Dataset, objective: Objective, batch_size: int) -> Evaluation:
+    """The loss is NaN if any output is."""
+    tally, stream = Tally(objective), batches(dataset, batch_size, device=model.device)
+    forward, peaks = forward_pass(model, len(stream)), []
     with model.evaluating():
         for x, y in stream:
             output = forward(x)
-            tally.add(task.score(output, y), output, y)
+            tally.add(objective.score(output, y), output, y)
+            peaks.append(output.array.max().reshape(1))
             del x, output  # their memory serves the next batch
     tally.read()
-    confusion = tally.confusion if task.classes else None
-    return Evaluation(tally.loss, tally.accuracy, confusion, dataset.classes)
+    loss = math.nan if np.isnan(tally.fetch(peaks)).any() else tally.loss
+    confusion = tally.confusion if objective.classes else None
+    return Evaluation(loss, tally.accuracy, confusion, dataset.classes)

@@ -5,38 +5,31 @@ import math
 import os
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from minidl import autograd, randomness
-from minidl.data import Data, Dataset, as_dataset, batches
-from minidl.models import set_preprocessing
+from minidl.data import Data, Dataset, batches
 from minidl.nn import BatchNorm, Module
+from minidl.nn.module import held_in_eval
 from minidl.ops.windows import whole
-from minidl.optim import Adam, Optimizer
+from minidl.optim import Optimizer
+from minidl.tasks import Loss
 from minidl.tensor import Tensor
 from minidl.training import progress
-from minidl.training.callbacks import Callback, EachEpoch, EarlyStopping, Run
+from minidl.training.callbacks import Callback, EachEpoch, EarlyStopping, Run, reconsider_stop
 from minidl.training.checkpoints import Checkpoint
-from minidl.training.evaluation import measure
+from minidl.training.evaluation import Evaluation, measure
 from minidl.training.history import History
 from minidl.training.metrics import Tally
-from minidl.training.schedules import Schedule
+from minidl.training.preparation import check_optimizer, prepare
+from minidl.training.recovery import Snapshot
+from minidl.training.schedules import Schedule, has_run_out
 from minidl.training.step import Step, forget_gradients
-from minidl.training.task import (
-    Loss,
-    Task,
-    check_numbering,
-    check_scale,
-    find_task,
-    known_classes,
-    match_classes,
-    too_bright,
-    trial_output,
-)
 
 Batch = tuple[Tensor, Tensor]
 INTERRUPTED = "interrupted"
+LARGE = 1e3  # a weight of this size may be a sign that the last update overshot
 READ_EVERY = 0.25  # seconds between looks at the metrics
 
 
@@ -71,21 +64,21 @@ def fit(
         if validation is None:
             raise ValueError("early stopping needs validation data")
         hooks.append(EarlyStopping(patience))
-    dataset, held_out, task = _prepare(model, train, validation, loss)
-    run = Run(model, _checked(optimizer, model), hooks, History(), randomness.new_key())
-    step = Step(run, task, capture)
-    loop = _Loop(run, step, dataset, held_out, batch_size, shuffle, steps_per_epoch, verbose)
+    if isinstance(resume, str | os.PathLike):
+        raise TypeError("resume is True or False: the file to resume from goes in `checkpoint`")
+    if resume and checkpoint is None:
+        raise ValueError("resume=True needs the checkpoint file to resume from")
+    lesson = prepare(model, train, validation, loss)
+    run = Run(model, check_optimizer(optimizer, model), hooks, History(), randomness.new_key())
+    step, parts = Step(run, lesson.objective, capture), (lesson.train, lesson.validation)
+    loop = _Loop(run, step, *parts, batch_size, shuffle, steps_per_epoch, verbose)
     if checkpoint is not None:
         loop.checkpoint = Checkpoint(checkpoint, run, loop.settings())
         loop.checkpoint.open(resume)
-    elif resume:
-        raise ValueError("resume=True needs the checkpoint file to resume from")
-    model.classes, model.input_shape = dataset.classes, dataset.shape
-    old = model.preprocessing  # arrays keep it, if it could have made them
-    if dataset.preprocessing or not old or old.shape != dataset.shape or too_bright(old, dataset):
-        set_preprocessing(model, dataset.preprocessing)
+        reconsider_stop(run)
+    lesson.keep_on(model)
     try:
-        with model.in_mode(True), autograd.recording(True):
+        with _training(model):
             loop.train(epochs, schedule)
     except KeyboardInterrupt:
         run.stop(INTERRUPTED)
@@ -95,6 +88,15 @@ def fit(
     if run.history.stopped:
         progress.say(run.history.stopped, verbose)
     return run.history
+
+
+@contextmanager
+def _training(model: Module) -> Iterator[None]:
+    held = held_in_eval(model)
+    with model.in_mode(True), autograd.recording(True):
+        for module in held:
+            module.training = False
+        yield
 
 
 @dataclass
@@ -113,7 +115,7 @@ class _Loop:
         self.per_pass = _steps_per_pass(self.run.model, len(self.dataset), self.batch_size)
         given = self.steps_per_epoch
         self.steps = self.per_pass if given is None else whole(given, "steps_per_epoch")
-        self.task = self.take_step.task
+        self.objective = self.take_step.objective
         self.interrupts = progress.Interrupts()
 
     def settings(self) -> dict[str, object]:
@@ -129,17 +131,29 @@ class _Loop:
     def train(self, epochs: int, schedule: Schedule | None) -> None:
         run, history = self.run, self.run.history
         forget_gradients(self.take_step.weights)
+        self.last_good, first = Snapshot(run.model), history.epochs
         with closing(self.endless_batches()) as stream, self.interrupts.listening():
             while history.epochs < epochs and not history.stopped:
                 started = time.perf_counter()
                 if schedule:
                     run.optimizer.lr = schedule(history.epochs)
+                    if not run.optimizer.lr and has_run_out(schedule, history.lr, epochs):
+                        return self.stop_at_rate_0(epochs, nothing_done=history.epochs == first)
                 tally = self.train_epoch(stream, f"epoch {history.epochs + 1}/{epochs}")
                 if tally.batches == self.steps:
                     self.finish_epoch(tally, started, epochs)
 
+    def stop_at_rate_0(self, epochs: int, nothing_done: bool) -> None:
+        reason = (
+            f"the schedule's rate is 0 from epoch {self.run.history.epochs + 1} on, so nothing "
+            f"more would be learnt: pass one for all {epochs} epochs"
+        )
+        if nothing_done:
+            raise ValueError(reason)
+        self.run.stop(reason)
+
     def train_epoch(self, stream: Iterator[Batch], title: str) -> Tally:
-        tally, history, read_at = Tally(self.task), self.run.history, 0.0
+        tally, history, read_at = Tally(self.objective), self.run.history, 0.0
         images = self.steps * self.batch_size if self.steps_per_epoch else len(self.dataset)
         with progress.progress_bar(title, images, self.verbose) as bar:
             for step in range(1, self.steps + 1):
@@ -166,14 +180,12 @@ class _Loop:
     def finish_epoch(self, tally: Tally, started: float, epochs: int) -> None:
         run, history = self.run, self.run.history
         scores = {"loss": tally.loss, "accuracy": tally.accuracy, "lr": float(run.optimizer.lr)}
-        if self.checkpoint or history.epochs + 1 == epochs:
-            self.check_weights()
+        snapshot = self.checked_weights()
         if self.validation:
-            result = measure(run.model, self.validation, self.task, self.batch_size)
-            if not math.isfinite(result.loss):
-                raise self.diverged("the validation loss", self.steps)
+            result = self.finite_result(self.validation, "the validation loss")
             scores |= {"val_loss": result.loss, "val_accuracy": result.accuracy}
         with self.interrupts:
+            self.last_good = snapshot
             history.append(**scores, seconds=time.perf_counter() - started)
             progress.say(progress.epoch_line(history, epochs), self.verbose)
             for hook in run.callbacks:
@@ -181,16 +193,29 @@ class _Loop:
             if self.checkpoint:
                 self.checkpoint.save()
 
-    def check_weights(self) -> None:
+    def checked_weights(self) -> Snapshot:
         """No loss has yet seen the last update, and a bad one must not be kept or saved."""
-        for name, weight in self.run.model.named_parameters().items():
-            if not math.isfinite(weight.detach().sum().item()):
-                raise self.diverged(name, self.steps)
+        snapshot = Snapshot(self.run.model)
+        for name in snapshot.overflowed_since(self.last_good):
+            raise self.diverged(name, self.steps)
+        if max(snapshot.sizes.values()) > LARGE and not self.validation:
+            self.finite_result(self.dataset.subset(slice(2)), "the loss")
+        return snapshot
+
+    def finite_result(self, dataset: Dataset, what: str) -> Evaluation:
+        result = measure(self.run.model, dataset, self.objective, self.batch_size)
+        if not math.isfinite(result.loss):
+            raise self.diverged(what, self.steps)
+        return result
 
     def diverged(self, what: str, step: int) -> FloatingPointError:
+        """Go back to the last good weights, and give the error to raise."""
+        self.last_good.restore(self.run.optimizer)
+        done = self.run.history.epochs
         return FloatingPointError(
-            f"{what} became NaN or infinite at epoch {self.run.history.epochs + 1}, step {step}: "
-            "lower the learning rate, and check that the inputs are finite and scaled"
+            f"{what} became NaN or infinite at epoch {done + 1}, step {step}: lower the learning "
+            "rate, and check that the inputs are finite and scaled. The weights are back as they "
+            f"were {f'after epoch {done}' if done else 'at the start'}"
         )
 
     def endless_batches(self) -> Generator[Batch, None, None]:
@@ -213,41 +238,3 @@ def _steps_per_pass(model: Module, samples: int, batch_size: int) -> int:
     normalizes = any(isinstance(m, BatchNorm) and not m.frozen for m in model.modules())
     lone = normalizes and samples > batch_size and samples % batch_size == 1
     return math.ceil(samples / batch_size) - lone
-
-
-def _prepare(
-    model: Module, train: Data, validation: Data | None, loss: Loss | None
-) -> tuple[Dataset, Dataset | None, Task]:
-    """Match the data to the model, so that whatever does not fit fails before the first step."""
-    dataset = as_dataset(train)
-    output = trial_output(model, dataset)
-    classes = known_classes(model, output)
-    if classes and dataset.classes and set(map(str, classes)).isdisjoint(dataset.classes):
-        classes = None  # the model is being taught something else
-    dataset = match_classes(dataset, classes, output)
-    task = find_task(output, dataset, loss)
-    if validation is None:
-        return dataset, None, task
-    held_out = as_dataset(validation)
-    check_scale(model, dataset.preprocessing, held_out)
-    check_numbering(dataset.classes, held_out)
-    held_out = match_classes(held_out, dataset.classes, trial_output(model, held_out))
-    if task.classes and held_out.classes is None:  # only for its check of the labels
-        held_out.with_classes([str(number) for number in range(task.classes)])
-    return dataset, held_out, task
-
-
-def _checked(optimizer: Optimizer | None, model: Module) -> Optimizer:
-    trainable = {id(weight) for weight in model.parameters() if weight.requires_grad}
-    if not trainable:
-        raise ValueError("there is nothing to train: the model has no weights, or all are frozen")
-    if optimizer is None:
-        return Adam(model.parameters())
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"expected an optimizer such as optim.Adam(...), not {optimizer!r}")
-    if trainable.isdisjoint(map(id, optimizer.params)):
-        raise ValueError("the optimizer holds none of this model's trainable weights")
-    held = set(map(id, optimizer.params))
-    if trainable - held and held - set(map(id, model.parameters())):
-        raise ValueError("the optimizer is older than some of this model's layers: make a new one")
-    return optimizer

@@ -5,16 +5,16 @@ import math
 import numpy as np
 
 from minidl.tensor import Tensor
-from minidl.training.task import Task, picked_classes, true_classes
+from minidl.training.objective import Objective, picked_classes, true_classes
 from minidl_kernels import Array
 
 
 class Tally:
     """`add` leaves its values on the device, so no step waits; `read` fetches them together."""
 
-    def __init__(self, task: Task) -> None:
-        self.classes = task.classes
-        self.confusion = np.zeros((task.classes or 0,) * 2, np.int64)
+    def __init__(self, objective: Objective) -> None:
+        self.classes = objective.classes
+        self.confusion = np.zeros((self.classes or 0,) * 2, np.int64)
         self.batches = self.samples = 0
         self.total = 0.0
         self.first_fault: int | None = None  # the first batch, from 1, with no finite loss
@@ -34,7 +34,7 @@ class Tally:
     def read(self) -> None:
         if not self.sizes:
             return
-        for loss, size in zip(self._fetch(self.losses).tolist(), self.sizes):
+        for loss, size in zip(self.fetch(self.losses).tolist(), self.sizes):
             self.batches, self.samples = self.batches + 1, self.samples + size
             self.total += loss * size  # a short last batch counts for less
             if self.first_fault is None and not math.isfinite(loss):
@@ -43,10 +43,10 @@ class Tally:
             truth = np.concatenate(self.truth).astype(np.intp)
             for label in truth[(truth < 0) | (truth >= self.classes)]:
                 raise ValueError(f"label {label} is not one of the {self.classes} classes")
-            np.add.at(self.confusion, (truth, self._fetch(self.picked).astype(np.intp)), 1)
+            np.add.at(self.confusion, (truth, self.fetch(self.picked).astype(np.intp)), 1)
         self.losses, self.sizes, self.picked, self.truth = [], [], [], []
 
-    def _fetch(self, arrays: list[Array]) -> Array:
+    def fetch(self, arrays: list[Array]) -> Array:
         return self.backend.download(self.backend.xp.concatenate(arrays))
 
     @property

@@ -2,19 +2,18 @@
 
 import os
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from minidl.data import ArrayDataset, Dataset, ImageDataset, batches, image_files
+from minidl import scales, tasks
+from minidl.data import ArrayDataset, Dataset, ImageDataset, as_dataset, batches, image_files
 from minidl.nn import Module
-from minidl.ops.activations import sigmoid, softmax
-from minidl.tensor import Tensor
 from minidl.training.progress import progress_bar
 from minidl.training.replaying import forward_pass
-from minidl.training.task import check_scale, known_classes, last_function, width
 from minidl_kernels import Array
 
 
@@ -23,19 +22,29 @@ class Prediction:
     """One row for each input."""
 
     outputs: Array  # as the last layer gave them, which is all that a regression needs
-    probabilities: Array  # one column for each class
+    probabilities: Array | None  # one column for each class; None for a regression
     classes: list[Any]
     paths: list[Path] | None  # if the inputs were files
 
     @property
     def labels(self) -> Array:
         """The number of the likeliest class, as a dataset's labels are numbers."""
-        return self.probabilities.argmax(-1)  # type: ignore[no-any-return]
+        return self._chances().argmax(-1)  # type: ignore[no-any-return]
 
     @property
     def names(self) -> list[Any]:
         """The name of the likeliest class."""
         return np.array(self.classes, object)[self.labels].tolist()  # type: ignore[no-any-return]
+
+    @property
+    def tags(self) -> list[list[Any]]:
+        """The names of all classes with a probability over 0.5, for a multi-label model."""
+        return [list(compress(self.classes, row > 0.5)) for row in self._chances()]
+
+    def _chances(self) -> Array:
+        if self.probabilities is None:
+            raise ValueError("a regression predicts numbers, not classes: read `outputs`")
+        return self.probabilities
 
 
 def predict(
@@ -46,33 +55,37 @@ def predict(
     Arrays and datasets are taken as ready. A single input gives one row. `verbose` shows a bar.
     """
     dataset = as_inputs(model, inputs)
-    if not len(dataset):
-        raise ValueError("there are no inputs to predict from")
-    check_scale(model, model.preprocessing, dataset)
-    outputs, probabilities, stream = [], [], batches(dataset, batch_size, device=model.device)
+    task, outputs, chances = tasks.task_of(model), [], []
+    stream = batches(dataset, batch_size, device=model.device)
     forward = forward_pass(model, len(stream))
     with model.evaluating(), progress_bar("predicting", len(dataset), verbose) as bar:
         for x, _ in stream:
             output = forward(x)
             outputs.append(output.array)
-            probabilities.append(class_probabilities(output))
+            if task != "regression":
+                chances.append(tasks.class_probabilities(task, output))
             if bar is not None:
                 bar.update(len(x))
-    backend = output.backend
-    raw, table = (backend.download(backend.xp.concatenate(p)) for p in (outputs, probabilities))
-    classes = known_classes(model, output) or range(table.shape[-1])
-    return Prediction(raw, table, list(classes), getattr(dataset, "paths", None))
-
-
-def class_probabilities(output: Tensor) -> Array:
-    if width(output) > 1:
-        return (output if last_function(output) else softmax(output)).array
-    second = (output if last_function(output) else sigmoid(output)).array
-    second = second[:, None] if output.ndim == 1 else second
-    return output.backend.xp.concatenate([1 - second, second], -1)  # type: ignore[no-any-return]
+    backend, paths = output.backend, getattr(dataset, "paths", None)
+    raw = backend.download(backend.xp.concatenate(outputs))
+    table = backend.download(backend.xp.concatenate(chances)) if chances else None
+    tasks.refuse_nan(raw if table is None else table, paths)
+    classes = () if table is None else tasks.known_classes(model, output) or range(table.shape[-1])
+    return Prediction(raw, table, list(classes), paths)
 
 
 def as_inputs(model: Module, inputs: Any) -> Dataset:
+    """Anything that `predict` takes, once it is known to be like what the model was trained on."""
+    dataset, expected = _as_dataset(model, inputs), scales.expected_by(model)
+    if not len(dataset):
+        raise ValueError("there are no inputs")
+    scales.check_scale(model, expected, dataset)
+    if isinstance(inputs, Dataset) and inputs.preprocessing and model.classes:
+        scales.check_size(expected, dataset)  # a bare array has the size that its maker chose
+    return dataset
+
+
+def _as_dataset(model: Module, inputs: Any) -> Dataset:
     if isinstance(inputs, Dataset):
         return inputs
     items = inputs if isinstance(inputs, list | tuple) else [inputs]
@@ -80,9 +93,10 @@ def as_inputs(model: Module, inputs: Any) -> Dataset:
         return _pictures(model, items)
     if isinstance(inputs, tuple) and len(inputs) == 2 and np.ndim(inputs[0]) > np.ndim(inputs[1]):
         inputs = inputs[0]  # an (x, y) pair
-    x = np.asarray(inputs, np.float32)
+    x, made = np.asarray(inputs, np.float32), getattr(inputs, "preprocessing", None)  # a batch's
     x = x[None] if x.shape == model.input_shape else np.atleast_1d(x)
-    return ArrayDataset(x.view(), np.zeros(len(x), int))  # the view alone becomes read-only
+    samples = ArrayDataset(x.view(), np.zeros(len(x), int))  # the view alone becomes read-only
+    return as_dataset(samples, preprocessing=made)
 
 
 def _pictures(model: Module, items: Any) -> Dataset:
@@ -97,5 +111,6 @@ def _pictures(model: Module, items: Any) -> Dataset:
         sources += image_files(item) if is_folder else [item]
     labels = np.zeros(len(sources), int)
     if any(isinstance(source, Image.Image) for source in sources):
-        return ArrayDataset(np.stack([model.preprocessing(source) for source in sources]), labels)
+        pixels = ArrayDataset(np.stack([model.preprocessing(item) for item in sources]), labels)
+        return as_dataset(pixels, preprocessing=model.preprocessing)
     return ImageDataset(sources, labels, model.preprocessing, memory=0)  # each is read only once

@@ -14,9 +14,9 @@ from minidl import autograd, randomness
 from minidl.autograd import Node, Pending
 from minidl.nn import Module, observe
 from minidl.ops.windows import whole
+from minidl.tasks import run_model
 from minidl.tensor import Tensor, as_tensor
 from minidl.training.tables import format_table
-from minidl.training.task import run_model
 
 
 class LayerTime(NamedTuple):

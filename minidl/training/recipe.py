@@ -1,18 +1,17 @@
 """What `minidl train` does: choose a network and settings that suit the data, and fit it."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from minidl import data, models, nn, randomness
+from minidl import data, models, nn, randomness, scales
+from minidl.data.batching import check_readable
 from minidl.data.transforms import RandomResizedCrop
-from minidl.files import check_writable
 from minidl.optim import Adam
-from minidl.saving import save
 from minidl.training import sources
+from minidl.training.callbacks import Callback
 from minidl.training.evaluation import Evaluation, evaluate
 from minidl.training.history import History
 from minidl.training.loop import fit
@@ -54,8 +53,12 @@ class Recipe:
         self.train, self.validation = data.split(
             self.dataset, options.validation, seed=options.seed
         )
+        steps = math.ceil(len(self.train) / options.batch_size)
+        self.epochs = options.epochs or min(max(STEPS // steps, 10), 30)
+        # `fit` may see only the head, but it is the whole model that will be given pictures.
         models.set_preprocessing(self.model, self.dataset.preprocessing)
-        self.model.classes, self.model.input_shape = self.dataset.classes, self.dataset.shape
+        self.model.task, self.model.classes = "classification", self.dataset.classes
+        _, self.model.input_range, self.model.input_shape = scales.expected_after(self.dataset)
         self.model.to(options.device)
 
     def counts(self) -> list[tuple[object, int, int]]:
@@ -65,22 +68,21 @@ class Recipe:
         rows = zip(names, *(np.bincount(p.labels, minlength=len(names)).tolist() for p in parts))
         return [(name, train, held_out) for name, train, held_out in rows if train + held_out]
 
-    def fit(self) -> tuple[History, Evaluation]:
+    def fit(self, callback: Callback) -> tuple[History, Evaluation]:
         options, model, train, validation = self.options, self.model, self.train, self.validation
         if self.pretrained:  # a frozen backbone would give the same features in every epoch
             train, validation = self._features(train), self._features(validation)
             model = self.resnet.head
-        steps = math.ceil(len(train) / options.batch_size)
-        epochs = options.epochs or min(max(STEPS // steps, 10), 30)
         lr = options.lr or (1e-2 if self.pretrained else 2e-3)
         history = fit(
             model,
             train,
             optimizer=Adam(model.parameters(), lr),
-            schedule=cosine(lr, epochs),
-            epochs=epochs,
+            schedule=cosine(lr, self.epochs),
+            epochs=self.epochs,
             batch_size=options.batch_size,
             validation=validation,
+            callbacks=[callback],
             verbose=True,
         )
         return history, evaluate(model, validation, batch_size=options.batch_size)
@@ -100,7 +102,8 @@ class Recipe:
         return table
 
     def _from_folder(self, path: Path) -> data.Dataset:
-        files = sources.read_folder(path)
+        files = data.image_folder(path, 1, memory=0)
+        check_readable(files)  # before a download, or a pass through a backbone
         outputs, usual = _outputs(files), sources.typical_size(files)
         photos = max(usual) > TINY
         self._choose(photos)
@@ -142,20 +145,3 @@ def _outputs(dataset: data.Dataset) -> int:
     if present == len(dataset):
         raise ValueError("every image has a class of its own: a class needs at least 2 images")
     return len(dataset.classes) if dataset.classes else int(dataset.labels.max()) + 1
-
-
-def check_output(path: Path, source: Path, overwrite: bool) -> None:
-    check_writable(path)
-    if path.exists() and source.exists() and path.samefile(source):
-        raise FileExistsError(f"{path} is the training data: choose another name for the model")
-    if path.exists() and not overwrite:
-        raise FileExistsError(f"{path} exists: choose another name, or pass --overwrite")
-
-
-def save_result(model: nn.Module, path: Path, overwrite: bool) -> Path:
-    """Save to `path` or, if that would replace a file that has to stay, beside it."""
-    others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    if path.exists() and not overwrite:
-        path = next(other for other in others if not other.exists())
-    save(model, path)
-    return path

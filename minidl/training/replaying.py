@@ -7,8 +7,8 @@ from typing import Any
 from minidl.capturing import Captured
 from minidl.errors import CaptureError
 from minidl.nn import Module
+from minidl.tasks import run_model
 from minidl.tensor import Tensor
-from minidl.training.task import run_model
 
 WORTHWHILE = 5  # batches from which a recording pays for itself
 

@@ -18,3 +18,8 @@ def step_decay(lr: float, every: int, factor: float = 0.1) -> Schedule:
     """`lr`, multiplied by `factor` after each `every` epochs."""
     whole(every, "every")
     return lambda epoch: lr * factor ** (epoch // every)
+
+
+def has_run_out(schedule: Schedule, rates: list[float], epochs: int) -> bool:
+    """Whether, after these `rates` so far, it gives only 0 for the epochs to come."""
+    return any(rates) and not any(map(schedule, range(len(rates), epochs)[:1000]))

@@ -11,21 +11,7 @@ from minidl.data.transforms import Normalize
 from minidl_kernels import Array, Pair, Shape
 
 MODES = {channels: mode for mode, channels in CHANNELS.items()}
-PARTS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 MAX_NUMBERED = 1000  # each number up to the largest label costs an output
-
-
-def read_folder(path: Path) -> data.ImageDataset:
-    """The files and their classes. No picture is decoded yet."""
-    pictures = data.image_folder(path, 1)
-    names = pictures.classes or []
-    training = [name for name in names if name.lower().startswith("train")]
-    if training and {name.lower() for name in names} <= PARTS:
-        raise ValueError(
-            f"the folders in {path} are {', '.join(names)}, which are parts of a data set and "
-            f"not classes: train on {path / training[0]}"
-        )
-    return pictures
 
 
 def typical_size(pictures: data.ImageDataset) -> Pair:

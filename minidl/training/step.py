@@ -3,27 +3,29 @@
 from collections.abc import Callable
 from functools import partial
 
+from minidl import autograd
 from minidl.capturing import Captured
 from minidl.tensor import Tensor
 from minidl.training.callbacks import Callback, Run
+from minidl.training.objective import Objective
 from minidl.training.replaying import WhereSafe, is_ours
-from minidl.training.task import Task
 
 Outcome = tuple[Tensor, Tensor]  # the loss, and the model's output
+Check = Callable[[Run, Objective, Tensor, Tensor], None]
 
 
 class Step:
-    def __init__(self, run: Run, task: Task, capture: bool | None) -> None:
-        self.run, self.task, self.parts = run, task, (run.model, run.optimizer)
+    def __init__(self, run: Run, objective: Objective, capture: bool | None) -> None:
+        self.run, self.objective, self.parts = run, objective, (run.model, run.optimizer)
         self.weights = [*run.model.parameters(), *run.optimizer.params]
         # Not a method, which would close a cycle and keep a graph's memory after `fit` returns.
-        self.plain = partial(_learn, run, task, self.weights)
+        self.plain = partial(_learn, run, objective, self.weights, [_check_reached])
         self.fast: Callable[[Tensor, Tensor], Outcome] = self.plain
         if capture and any(map(_looks_at_gradients, run.callbacks)):
             raise ValueError("capture=True leaves no moment for a callback's after_backward")
         if capture:
             self.fast = Captured(self.plain)
-        elif capture is None and is_ours(task.loss) and is_ours(run.optimizer):
+        elif capture is None and is_ours(objective.loss) and is_ours(run.optimizer):
             self.fast = WhereSafe(self.plain)
 
     def __call__(self, x: Tensor, y: Tensor) -> Outcome:
@@ -33,17 +35,39 @@ class Step:
         return self.fast(x, y) if same and not hooked else self.plain(x, y)
 
 
-def _learn(run: Run, task: Task, weights: list[Tensor], x: Tensor, y: Tensor) -> Outcome:
+def _learn(
+    run: Run, objective: Objective, weights: list[Tensor], once: list[Check], x: Tensor, y: Tensor
+) -> Outcome:
     try:
         output = run.model(x)
-        loss = task.score(output, y)
+        loss = objective.score(output, y)
         loss.backward()
         for hook in run.callbacks:
             hook.after_backward(run)
+        while once:
+            once.pop()(run, objective, x, y)
         run.optimizer.step()
     finally:
         forget_gradients(weights)
     return loss, output
+
+
+def _check_reached(run: Run, objective: Objective, x: Tensor, y: Tensor) -> None:
+    """A layer with no gradient would keep its random weights, and the rest would hide that."""
+    held = set(map(id, run.optimizer.params))
+    weights = {n: w for n, w in run.model.named_parameters().items() if id(w) in held}
+    idle = {name: w.node for name, w in weights.items() if w.requires_grad and w.grad is None}
+    if not idle:
+        return
+    with run.model.in_mode(False):  # one that training skips at random is used in this mode
+        loss = objective.score(run.model(x), y)
+    one = loss.backend.full(loss.shape, 1, loss.dtype)
+    reached = {node for node, _ in autograd.walk(loss.node, one)} if loss.node else set()
+    if names := [name for name, node in idle.items() if node not in reached]:
+        raise ValueError(
+            f"no gradient reaches {', '.join(names[:8])}{', ...' * (len(names) > 8)}: use that "
+            "layer in forward, with no detach(), numpy() or no_grad after it, or else freeze() it"
+        )
 
 
 def forget_gradients(weights: list[Tensor]) -> None:

@@ -12,52 +12,7 @@ import minidl as md
 from minidl import data, demo
 from minidl.cli import COMMANDS, main
 from minidl.training import recipe
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    """Runs a command line in an empty folder. Gives its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, *more):
-        try:
-            with md.use_backend("reference"):
-                status = main([*line.split(), *map(str, more)])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
-
-
-def striped(number, index, size=(8, 8)):
-    """Noise with a bright row, whose place gives the class. A transposed image has none."""
-    pixels = np.random.default_rng([number, index]).integers(0, 80, size, np.uint8)
-    pixels[2 * number + 1] = 255
-    return pixels
-
-
-def make_folder(root, classes=("cat", "dog"), count=10, size=(8, 8)):
-    for number, name in enumerate(classes):
-        (root / name).mkdir(parents=True)
-        for index in range(count):
-            Image.fromarray(striped(number, index, size)).save(root / name / f"{index}.png")
-
-
-def make_table(path, labels=(0, 1), size=(8, 8), order="C", scale=lambda pixels: pixels):
-    rows = [["label", *(f"p{i}" for i in range(size[0] * size[1]))]]
-    for index in range(10):
-        for number, label in enumerate(labels):
-            rows.append([label, *scale(striped(number, index, size).ravel(order))])
-    path.write_text("\n".join(",".join(map(str, row)) for row in rows))
-
-
-def assert_refused(result, message):
-    status, out, err = result
-    assert status != 0
-    assert message in err
-    assert err.count("\n") == 1
-    assert "epoch" not in out
+from tests.cli.samples import assert_refused, make_folder, make_table, striped
 
 
 def test_train_predict_and_summary_on_a_folder(cli, tmp_path):
@@ -118,7 +73,7 @@ def test_a_seed_repeats_a_run(cli, tmp_path):
 
 def test_photos_get_a_head_on_features_computed_once(cli, tmp_path, monkeypatch):
     make_folder(tmp_path / "photos", count=3, size=(70, 80))
-    monkeypatch.setattr(md.models.resnet, "_load_imagenet", lambda model, with_head: None)
+    monkeypatch.setattr(md.models.resnet, "_load_weights", lambda *_: None)
     forward, images = md.models.Normalize.forward, []
 
     def counting(layer, x):

@@ -162,7 +162,7 @@ def test_the_command_shows_each_classs_heat_and_keeps_names_as_text(visit, tmp_p
         page.locator("#classes button").nth(place).click()
         assert page.text_content("#heat-note b") == model.classes[index]
         red = np.array(page.locator("#heat canvas").evaluate(read))[::4]
-        heat = explain.grad_cam(model, image, index, by_position=True).values.ravel()
+        heat = explain.grad_cam(model, image, index).overlay.ravel()
         assert np.corrcoef(red, heat)[0, 1] > 0.9
     for layer in 0, 1, 2:
         choose(page, layer, 0)

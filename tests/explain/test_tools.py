@@ -54,8 +54,8 @@ def test_saliency_and_grad_cam_match_pytorch(torch, kind):
         cam = (maps * maps.grad.mean((2, 3), keepdim=True)).sum(1)[0].relu().detach()
         exact = (maps * maps.grad).sum(1)[0].relu().detach()
         assert_allclose(explain.saliency(model, X, target).values, x.grad[0].abs().amax(0), **CLOSE)
-        assert_allclose(explain.grad_cam(model, X, target).values, cam, **CLOSE)
-        assert_allclose(explain.grad_cam(model, X, target, by_position=True).values, exact, **CLOSE)
+        assert_allclose(explain.grad_cam(model, X, target, by_position=False).values, cam, **CLOSE)
+        assert_allclose(explain.grad_cam(model, X, target).values, exact, **CLOSE)
         lit |= bool(cam.any())
     assert lit
 

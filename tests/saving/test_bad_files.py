@@ -77,7 +77,7 @@ def test_a_number_type_that_numpy_lacks(path, dtype):
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        (["version"], 2, "version 2.*upgrade"),
+        (["version"], 3, "version 3.*upgrade"),
         (["classes"], [["a"]], "classes"),
         (["preprocessing", "size"], [10**5, 10**5], "size"),
         (["modules", "", "input_shape"], [10**5, 10**5, 3], "input shape"),

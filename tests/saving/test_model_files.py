@@ -103,10 +103,14 @@ def test_every_public_layer_can_be_saved_and_is_in_the_version_1_file():
     assert {type(m) for m in md.load(VERSION_1).modules()} == set(architecture.TYPE_NAMES)
 
 
-def test_a_version_1_file_still_opens():
-    """Never regenerate this file: it stands for those that people have saved."""
-    model = md.load(VERSION_1)
+@pytest.mark.parametrize(("version", "task"), [(1, None), (2, "classification")])
+def test_a_file_of_each_version_opens(version, task):
+    """Never regenerate these files: they stand for those that people have saved."""
+    file = VERSION_1.with_stem(f"version{version}")
+    model = md.load(file)
     assert_whole(model)
+    assert saving.read_file(file)[1]["version"] == version
+    assert (model.task, model.input_range) == (task, (-2, 2))
     expected = [[0.3009667, 0.4343182, 0.2647151], [0.3010736, 0.4344502, 0.2644763]]
     np.testing.assert_allclose(model(X), expected, rtol=1e-5)
     features = [[1.819746, 0.663519, 4.282882, 1.443097], [1.843686, 0.559549, 4.391072, 1.261298]]

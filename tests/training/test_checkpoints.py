@@ -90,7 +90,7 @@ def test_learning_rate_carries_on_unless_another_is_given(tmp_path):
     assert rates(0.001, 3) == [0.08, 0.04, 0.001]
 
 
-def version_1_run(path, epochs):
+def small_run(path, epochs):
     model, pair = passthrough(2), ([[1, 2], [3, -1], [0, 1], [-2, 1]], list("abba"))
     options = {"checkpoint": path, "resume": True, "shuffle": False, "patience": 5}
     adam = optim.Adam(model.parameters(), 0.1)
@@ -100,10 +100,13 @@ def version_1_run(path, epochs):
     return model[0].weight.numpy(), history
 
 
-def test_a_version_1_checkpoint_still_resumes(tmp_path):
-    old = shutil.copy(HERE / "checkpoint_v1.safetensors", tmp_path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_version_resumes(tmp_path, version):
+    """Never regenerate these files: they stand for those that people have saved."""
+    old = shutil.copy(HERE / f"checkpoint_v{version}.safetensors", tmp_path)
+    assert saving.read_file(old)[1]["checkpoint"]["version"] == version
     seconds = saving.read_file(old)[1]["checkpoint"]["history"]["seconds"]
-    (weight, history), (expected, fresh) = version_1_run(old, 4), version_1_run(tmp_path / "new", 4)
+    (weight, history), (expected, fresh) = small_run(old, 4), small_run(tmp_path / "new", 4)
     assert history.seconds[:2] == seconds  # these two epochs were not run again
     assert history.val_loss == pytest.approx(fresh.val_loss, rel=1e-5)
     np.testing.assert_allclose(weight, expected, rtol=1e-5)
@@ -113,7 +116,7 @@ def test_a_version_1_checkpoint_still_resumes(tmp_path):
     ("change", "message"),
     [
         (lambda arrays, info: info.pop("checkpoint"), "not the state of a run"),
-        (lambda arrays, info: info["checkpoint"].update(version=2), "version 2"),
+        (lambda arrays, info: info["checkpoint"].update(version=3), "version 3"),
         (lambda arrays, info: info["checkpoint"].update(step=7), "inconsistent"),
         (lambda arrays, info: info["checkpoint"].update(history=3), "inconsistent"),
         (lambda arrays, info: info["checkpoint"].update(random=[]), "inconsistent"),

@@ -210,8 +210,8 @@ def test_no_step_waits_for_a_value(monkeypatch):
     monkeypatch.setattr("minidl.training.loop.READ_EVERY", 1e9)
     monkeypatch.setattr(backend, "download", lambda _, array: fetched.append(array.dtype) or array)
     md.fit(model, blobs(60), batch_size=2)
-    # The losses of the first step, then of the other 29; after the last, each weight is checked.
-    assert fetched.count(np.float32) == 2 + len(model.parameters())
+    # The losses of the first step, then of the other 29; the weights before and after the epoch.
+    assert fetched.count(np.float32) == 2 + 2 * len(model.state())
 
 
 def test_a_step_leaves_nothing_behind():

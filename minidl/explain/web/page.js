@@ -21,8 +21,8 @@ function blend() {
   heat.style.opacity = strength;
 }
 
-function classButton({ name, probability }, index) {
-  const chance = `${(100 * probability).toFixed(1)}%`;
+function classButton({ name, probability = 0, value }, index) {
+  const chance = value === undefined ? `${(100 * probability).toFixed(1)}%` : precise(value); // a regression has values
   const button = make("button", make("span.name", name), make("span.chance", chance), make("span.bar"));
   button.style.setProperty("--share", percent(probability));
   return Object.assign(button, { title: name, onclick: () => showHeat(index) });

@@ -115,3 +115,22 @@ def test_a_read_only_install_works(tmp_path, installed, home_is_writable):
     )
     assert out == "20000.0"
     assert ("NUMBA_CACHE_DIR" in errors) != home_is_writable
+
+
+@pytest.mark.parametrize(("pattern", "kept"), [("*.nbi", 0), ("*.nbc", 0.5)])
+def test_a_damaged_cache_is_compiled_again(tmp_path, pattern, kept):
+    finish(double(NUMBA_CACHE_DIR=tmp_path))
+    sizes = {path: path.stat().st_size for path in tmp_path.rglob(pattern)}
+    for path, size in sizes.items():
+        os.truncate(path, int(size * kept))
+    assert finish(double(NUMBA_CACHE_DIR=tmp_path))[0] == "20000.0"
+    assert sizes and all(path.stat().st_size > 0.9 * size for path, size in sizes.items())
+
+
+def test_a_cache_on_a_full_disk_is_done_without(tmp_path):
+    pytest.importorskip("resource")
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))\n"
+    code = full + DOUBLE.format(dtype="float32")
+    out, errors = finish(start("-B", "-c", code, NUMBA_CACHE_DIR=tmp_path))
+    assert out == "20000.0"
+    assert "free some space" in errors

@@ -1,6 +1,8 @@
 """minidl bench"""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from PIL import Image
@@ -20,6 +22,24 @@ def conv(x, w, *, stride, padding, dilation, groups):
 
 def flipped(x, w, **options):
     return md.conv2d(x, w[::-1], **options)
+
+kept = {}
+
+def first_answer(x, w, **options):
+    return kept.setdefault("y", conv(x, w, **options))
+
+def by_address(x, w, **options):
+    return kept.setdefault((id(x), id(w)), conv(x, w, **options))
+
+def old_weights(x, w, **options):
+    return conv(x, kept.setdefault("w", w.copy()), **options)
+"""
+CACHED = """
+import numba, numpy as np
+
+@numba.njit(cache=True)
+def conv(x, w, stride, padding, dilation, groups):
+    return x * w[0, 0, 0, 0] + np.zeros(x.shape, np.float32)
 """
 
 
@@ -60,6 +80,27 @@ def test_a_users_kernels_join_the_ladder(capsys):
     assert row["share_of_peak"] == pytest.approx(row["gflops"] / report["machine"]["gflops"])
     with Image.open("roof.png") as picture:
         assert picture.width > 500
+
+
+@pytest.mark.parametrize("name", ["first_answer", "by_address", "old_weights"])
+def test_a_kernel_that_keeps_its_work_is_wrong(name, capsys):
+    assert main([*QUICK, "--input", "6x6x2", "--kernel", f"my.py:{name}", "--json"]) == 1
+    row = json.loads(capsys.readouterr().out)["results"][1]
+    assert (row["status"], row["gflops"]) == ("wrong", None)
+    assert "once its inputs changed" in row["note"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mine.py", "numpy.py"])
+def test_a_kernel_that_numba_caches_runs_twice(name, tmp_path):
+    (file := tmp_path / "kernels" / name).parent.mkdir()
+    file.write_text(CACHED)
+    shape = ["--input", "4x4x1", "--filters", "1", "--size", "1", "--passes", "forward"]
+    command = [sys.executable, "-m", "minidl", *QUICK, *shape, "--kernel", f"{file}:conv", "--json"]
+    for _ in range(2):
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert json.loads(done.stdout)["results"][1]["status"] == "ok"
 
 
 def test_a_named_network_gives_a_table_per_layer(capsys):

@@ -1,0 +1,143 @@
+"""The range and size of a model's inputs. Pictures on another scale give confident nonsense."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from minidl import models
+from minidl.data import ArrayDataset, Dataset, Preprocessing
+from minidl.data.preprocessing import black_and_white, normalizing
+from minidl.nn import Module
+from minidl_kernels import Array, Shape
+
+Range = tuple[float, float]
+
+SAMPLES = 64  # that stand for a whole array
+WILD = 1e8  # times a typical sample's largest value
+PICTURE = 16  # values. Smaller samples are features, which may fairly lie far from those seen
+
+
+class Expected(NamedTuple):
+    """What inputs should be like. None stands for "not known"."""
+
+    preprocessing: Preprocessing | None
+    range: Range | None
+    shape: Shape | None
+
+
+def expected_by(model: Module) -> Expected:
+    """A model that has yet to be trained has a size that it was built for, but none it needs."""
+    return Expected(model.preprocessing, model.input_range, model.input_range and model.input_shape)
+
+
+def expected_after(dataset: Dataset) -> Expected:
+    return Expected(dataset.preprocessing, _range(_some_values(dataset)), dataset.shape)
+
+
+def range_of(preprocessing: Preprocessing) -> Range:
+    black, white = black_and_white(preprocessing)
+    return float(black.min()), float(white.max())
+
+
+def as_text(span: Range) -> str:
+    """Pixels that reach 254 are still on the scale 0..255."""
+    usual = (full for full in ((0, 1), (0, 255)) if _within(span, full) and span[1] > full[1] / 2)
+    return "{:.3g}..{:.3g}".format(*next(usual, span))
+
+
+def could_have_made(preprocessing: Preprocessing, dataset: Dataset) -> bool:
+    return preprocessing.shape == dataset.shape and not _other_scale(
+        range_of(preprocessing), _some_values(dataset), dataset.shape
+    )
+
+
+def check_scale(model: Module, expected: Expected, dataset: Dataset) -> None:
+    theirs, ours, known = dataset.preprocessing, expected.preprocessing, expected.range
+    # A part of a model has the whole's preprocessing, but may take features and not pictures.
+    prepared = range_of(ours) if ours and ours.shape[2:] == dataset.shape[2:] else None
+    if any(isinstance(module, models.Normalize) for module in model.modules()):
+        known = range_of(theirs) if theirs else prepared or known  # that layer reads the batch's
+    elif ours and theirs and normalizing(ours) != normalizing(theirs):
+        raise ValueError(
+            f"the model is trained on pictures with {normalizing(ours) or 'no Normalize'}, "
+            f"but these have {normalizing(theirs) or 'none'}: give them the same transform"
+        )
+    if (known := known or prepared) is None:
+        return
+    values = _some_values(dataset)
+    if theirs and (given := _range(values)) and _within(given, range_of(theirs)):
+        values = _shades(theirs)  # however dark or pale these few are, they are on that scale
+    if _other_scale(known, values, dataset.shape):
+        how = "pass files, or prepare each with model.preprocessing(picture)"
+        raise ValueError(
+            f"the model takes values in {as_text(known)}, but these are in "
+            f"{as_text(_range(values) or known)}: "
+            + (how if ours and not theirs else "scale them as the training data was")
+        )
+
+
+def check_outliers(dataset: Dataset) -> None:
+    """One wild value leaves the loss finite, yet swamps BatchNorm's statistics for good."""
+    if not isinstance(dataset, ArrayDataset) or not dataset.x.size:
+        return
+    some = _some_values(dataset)
+    typical = np.median(abs(some).reshape(len(some), -1).max(1))
+    if max(dataset.x.max(), -dataset.x.min()) > WILD * max(typical, 1):
+        place = np.unravel_index(abs(dataset.x).argmax(), dataset.x.shape)
+        raise FloatingPointError(
+            f"sample {place[0]} holds {dataset.x[place]:g}, where most go only to {typical:.3g}: "
+            "training could become NaN or infinite, so correct it or leave it out"
+        )
+
+
+def check_size(expected: Expected, dataset: Dataset) -> None:
+    """Global pooling lets a network run on any size, but it has learnt its features at one."""
+    if expected.shape and len(expected.shape) == 3 and dataset.shape[:2] != expected.shape[:2]:
+        trained, given = ("x".join(map(str, s[:2])) for s in (expected.shape, dataset.shape))
+        raise ValueError(
+            f"the model is trained on pictures of {trained}, but these are {given}: read them at "
+            f"that size or, if this one is meant, set model.input_shape = {dataset.shape}"
+        )
+
+
+def _other_scale(known: Range, values: Array, shape: Shape) -> bool:
+    """Room is left for noise, and for pictures that are merely dark or pale."""
+    if np.prod(shape) < 2 or not any(known) or (given := _range(values)) is None:
+        return False
+    (low, high), reach = given, max(map(abs, given))
+    usual = max(map(abs, known))
+    ratio, picture = reach / usual, np.prod(shape) >= PICTURE
+    if ratio > 100 or (picture and ratio > 8 and reach > 8):  # such as 0..255 for 0..1
+        return True
+    if low == high or values.size < PICTURE:
+        return False
+    if ratio < 1 / 200 and len(np.unique(values)) > 2:  # divided by 255 once too often
+        return True
+    floor = known[0] - (known[1] - known[0]) / 4
+    darker = usual >= 16 and ratio <= 1 / 16 and reach <= 3  # such as 0..1 for 0..255
+    centred = low < floor and np.mean(values < floor) > 1 / 4  # normalised, for a model that is not
+    uncentred = len(shape) == 3 and known[0] <= -0.4 and 0 <= low < 0.1 and 0.5 < high <= 1
+    return bool(picture and (darker or centred or uncentred))
+
+
+def _some_values(dataset: Dataset) -> Array:
+    """Samples from all over the dataset; for picture files, every shade that they could have."""
+    if isinstance(dataset, ArrayDataset):
+        return dataset.x[:: len(dataset) // SAMPLES or 1]
+    if dataset.preprocessing:
+        return _shades(dataset.preprocessing)
+    return dataset.subset(slice(None, None, len(dataset) // 8 or 1)).arrays()[0]
+
+
+def _shades(preprocessing: Preprocessing) -> Array:
+    return np.linspace(*range_of(preprocessing), 256)
+
+
+def _within(inner: Range, outer: Range) -> bool:
+    slack = (outer[1] - outer[0]) / 100  # for rounding
+    return outer[0] - slack <= inner[0] and inner[1] <= outer[1] + slack
+
+
+def _range(values: Array) -> Range | None:
+    low, high = float(values.min(initial=np.inf)), float(values.max(initial=-np.inf))
+    return (low, high) if np.isfinite(high - low) else None

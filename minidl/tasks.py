@@ -1,0 +1,158 @@
+"""What a model's outputs mean. It is decided from the training labels, and kept on the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minidl.data import Dataset
+from minidl.nn import Module, observe
+from minidl.ops.activations import sigmoid, softmax
+from minidl.ops.losses import are_distributions, binary_cross_entropy, cross_entropy, mse
+from minidl.probabilities import function_behind
+from minidl.tensor import Tensor
+from minidl_kernels import Array
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+# These names are part of the file format.
+ONE_CLASS = (
+    "classification",
+    "one_vs_rest",  # one class too, but each output is a logit of its own
+    "segmentation",  # a class for each pixel
+)
+TASKS = (*ONE_CLASS, "multilabel", "regression")
+
+
+def task_of(model: Module) -> str | None:
+    if model.task not in (*TASKS, None):
+        raise ValueError(f"a model's `task` is one of {', '.join(TASKS)}, not {model.task!r:.60}")
+    return model.task
+
+
+def trial_output(model: Module, dataset: Dataset) -> Tensor:
+    """The output for one sample. Getting it builds any layer that has no weights yet."""
+    if not len(dataset):
+        raise ValueError("the dataset has no samples")
+    x = Tensor(dataset[0][0][None], device=model.device)
+    x.preprocessing = dataset.preprocessing  # as a batch has it, for a pretrained model to read
+    with model.evaluating(), observe(None):
+        return run_model(model, x)
+
+
+def run_model(model: Module, x: Tensor) -> Tensor:
+    output = model(x)
+    if not isinstance(output, Tensor) or output.shape[:1] != x.shape[:1]:
+        raise TypeError("the model must return one tensor, with a row for each sample")
+    return output
+
+
+def width(output: Tensor) -> int:
+    return output.shape[-1] if output.ndim > 1 else 1
+
+
+def class_count(output: Tensor) -> int:
+    """A single output tells two classes apart."""
+    return max(2, width(output))
+
+
+def known_classes(model: Module, output: Tensor) -> list[Any] | None:
+    """The model's classes, unless they belong to a head that has since been replaced."""
+    if isinstance(model.classes, int):
+        raise TypeError("a model's `classes` holds their names: keep a count under another name")
+    return model.classes if len(model.classes or ()) == class_count(output) else None
+
+
+def choose_task(model: Module, output: Tensor, dataset: Dataset, loss: Loss | None) -> str | None:
+    """The task that training on `dataset` teaches: the model's own, unless something says not."""
+    task = task_of(model)
+    usual = {"regression": mse, "multilabel": binary_cross_entropy}.get(task or "")
+    overruled = loss in (mse, cross_entropy, binary_cross_entropy) and loss is not usual
+    if task and not overruled and suits(task, output, dataset):
+        return task
+    return infer_task(output, dataset, loss)
+
+
+def suits(task: str, output: Tensor, dataset: Dataset) -> bool:
+    """Whether these could be labels for that task."""
+    labels = dataset.labels
+    if not one_per_output(labels, output):
+        return task in ONE_CLASS
+    if task == "regression":
+        return dataset.classes is None
+    if task == "multilabel" or width(output) == 1:
+        return bool(labels.min() >= 0 and labels.max() <= 1)
+    return bool(are_distributions(labels).all())
+
+
+def one_per_output(labels: Array, output: Tensor) -> bool:
+    return width(output) == 1 or labels.shape[1:] == output.shape[1:]
+
+
+def infer_task(output: Tensor, dataset: Dataset, loss: Loss | None) -> str | None:
+    """None if the labels are something that only the user's own loss understands."""
+    labels, function = dataset.labels, function_behind(output)
+    task: str | None
+    if width(output) == 1:
+        task = _of_one_output(dataset, function, loss)
+    elif one_per_output(labels, output):
+        task = _of_rows(labels, function, loss)
+    else:
+        numbers = labels[0].size * width(output) == output.size and (labels % 1 == 0).all()
+        task = "classification" if numbers else None
+    if task == "regression" and loss is None:
+        _refuse_smoothed(labels)
+    return "segmentation" if task == "classification" and output.ndim == 4 else task
+
+
+def _of_one_output(dataset: Dataset, function: str | None, loss: Loss | None) -> str:
+    labels = dataset.labels
+    # A sigmoid cannot reach these, so they are classes, and their loss will say what is wrong.
+    out_of_reach = function and not loss and ((labels < 0) | (labels > 1)).any()
+    classes = _are_binary(labels) or dataset.classes is not None or out_of_reach
+    classifies = loss is binary_cross_entropy or (classes and (function or loss is not mse))
+    return "classification" if classifies else "regression"
+
+
+def _of_rows(labels: Array, function: str | None, loss: Loss | None) -> str:
+    binary, distributions = _are_binary(labels), are_distributions(labels).all()
+    if loss is cross_entropy or function == "softmax":
+        return "classification"
+    if distributions and (binary or loss is not mse):
+        return "one_vs_rest" if loss is binary_cross_entropy else "classification"
+    if loss is binary_cross_entropy or (binary and (function or loss is not mse)):
+        return "multilabel"
+    return "regression"
+
+
+def _are_binary(labels: Array) -> bool:
+    return bool(((labels == 0) | (labels == 1)).all())
+
+
+def _refuse_smoothed(labels: Array) -> None:
+    low, high = labels.min(), labels.max()
+    if labels.size >= 8 and 0 <= low < 0.5 < high <= 1 and np.isin(labels, (low, high)).all():
+        raise ValueError(
+            f"the labels are all {low:g} or {high:g}, which may be smoothed classes or numbers to "
+            "predict: pass loss=md.binary_cross_entropy, or loss=md.mse"
+        )
+
+
+def class_probabilities(task: str | None, output: Tensor) -> Array:
+    """A column for each class, on the output's device."""
+    if function_behind(output) is None:
+        separate = width(output) == 1 or task in ("multilabel", "one_vs_rest")
+        output = sigmoid(output) if separate else softmax(output)
+    if width(output) > 1:
+        return output.array
+    second = output.array[:, None] if output.ndim == 1 else output.array
+    return output.backend.xp.concatenate([1 - second, second], -1)  # type: ignore[no-any-return]
+
+
+def refuse_nan(values: Array, inputs: Any = None) -> None:
+    """`argmax` would take NaN for the first class. `inputs` names the rows."""
+    for row in np.flatnonzero(np.isnan(values).reshape(len(values), -1).any(1))[:1]:
+        raise FloatingPointError(
+            f"the model's output is NaN for {inputs[row] if inputs else f'input {row}'}: check "
+            "that the input is finite and scaled as in training, and that no weight is NaN"
+        )

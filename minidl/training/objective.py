@@ -1,0 +1,100 @@
+"""How outputs are scored against labels: the loss, and the class that each one picks."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidl import autograd
+from minidl.autograd import Op
+from minidl.operators import Binary
+from minidl.ops.losses import binary_cross_entropy, cross_entropy, each_against_the_rest, mse
+from minidl.probabilities import function_behind
+from minidl.tasks import ONE_CLASS, Loss, class_count, one_per_output, width
+from minidl.tensor import Tensor
+from minidl_kernels import Array
+
+OUR_LOSSES = mse, cross_entropy, binary_cross_entropy, each_against_the_rest
+
+
+class Objective(NamedTuple):
+    loss: Loss
+    classes: int | None  # None where accuracy means nothing, as in regression
+    label_shape: Sequence[int] | None = None  # of one sample's label, if the loss needs it reshaped
+
+    def score(self, output: Tensor, labels: Tensor) -> Tensor:
+        if self.label_shape is not None:
+            labels = labels.reshape(len(labels), *self.label_shape)
+        loss = self.loss(output, labels)
+        if not isinstance(loss, Tensor) or loss.size != 1:
+            raise TypeError("the loss function must return a tensor of one number, the mean")
+        return loss
+
+
+def check_loss(loss: Any) -> None:
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss must be a function, such as md.mse, not {loss!r}")
+
+
+def objective_for(task: str | None, output: Tensor, labels: Array, loss: Loss | None) -> Objective:
+    loss = loss or _default_loss(task, output, labels)
+    # Under another loss one plain output is no logit, so nothing says where its threshold is.
+    threshold = loss is binary_cross_entropy or function_behind(output)
+    picks = task in ONE_CLASS and (width(output) > 1 or threshold)
+    objective = Objective(loss, class_count(output) if picks else None)
+    return objective if loss in OUR_LOSSES else _without_broadcasting(objective, output, labels)
+
+
+def _default_loss(task: str | None, output: Tensor, labels: Array) -> Loss:
+    if task == "regression":
+        return mse
+    separate = task in ("multilabel", "one_vs_rest") or function_behind(output) == "sigmoid"
+    if task is None or not (separate or width(output) == 1):
+        return cross_entropy
+    return binary_cross_entropy if one_per_output(labels, output) else each_against_the_rest
+
+
+def _without_broadcasting(objective: Objective, output: Tensor, labels: Array) -> Objective:
+    """A column of outputs minus a vector of labels compares every sample with every other.
+
+    The user's loss may or may not allow for that, so it is tried with the labels in both shapes.
+    """
+    vector = output.shape[1:-1]
+    forms = [vector, (*vector, 1)]
+    if width(output) > 1 or labels.shape[1:] not in forms:
+        return objective
+    forms.remove(labels.shape[1:])
+    with autograd.no_grad():
+        outputs, some = output[[0, 0, 0]], Tensor(labels[np.arange(3) % len(labels)])
+        options = objective, objective._replace(label_shape=forms[0])
+        return min(options, key=lambda option: _crossings(option, outputs, some))
+
+
+def _crossings(objective: Objective, output: Tensor, labels: Tensor) -> float:
+    """How often the loss broadcasts a column against a vector; infinity if the shapes clash."""
+    count = 0
+
+    def note(op: Op, operands: Sequence[Any], _: Tensor) -> None:
+        nonlocal count
+        shapes = {x.shape for x in operands if isinstance(x, Tensor)}
+        count += isinstance(op, Binary) and any(s and (*s, 1) in shapes for s in shapes)
+
+    try:
+        with autograd.witnessing(note):
+            objective.score(output, labels)
+    except (ValueError, IndexError):
+        return np.inf
+    return count
+
+
+def picked_classes(output: Tensor) -> Array:
+    """The class that each output stands for. It stays on the device."""
+    if width(output) > 1:
+        return output.array.argmax(-1).reshape(-1)  # type: ignore[no-any-return]
+    return output.array.reshape(-1) > (0.5 if function_behind(output) else 0)
+
+
+def true_classes(labels: Array, output: Tensor) -> Array:
+    if width(output) == 1:
+        return labels.reshape(-1) > 0.5
+    return (labels.argmax(-1) if labels.shape == output.shape else labels).reshape(-1)

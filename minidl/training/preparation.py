@@ -1,0 +1,68 @@
+"""Match data and optimizer to the model, so that what does not fit fails before the first step."""
+
+from typing import NamedTuple
+
+from minidl import scales, tasks
+from minidl.data import Data, Dataset, as_dataset
+from minidl.data.batching import check_readable
+from minidl.models import set_preprocessing
+from minidl.nn import Module
+from minidl.optim import Adam, Optimizer
+from minidl.tasks import Loss
+from minidl.training.evaluation import check_inputs
+from minidl.training.numbering import check_numbering, match_classes
+from minidl.training.objective import Objective, check_loss, objective_for
+
+
+class Lesson(NamedTuple):
+    """What a run is to teach a model."""
+
+    train: Dataset
+    validation: Dataset | None
+    task: str | None
+    objective: Objective
+    inputs: scales.Expected
+
+    def keep_on(self, model: Module) -> None:
+        """So that `evaluate`, `predict` and the model's file need guess none of it."""
+        model.task, model.classes = self.task, self.train.classes
+        made, model.input_range, model.input_shape = self.inputs
+        old = model.preprocessing  # arrays keep it, if it could have made them
+        if made or not (old and scales.could_have_made(old, self.train)):
+            set_preprocessing(model, made)
+
+
+def prepare(model: Module, train: Data, validation: Data | None, loss: Loss | None) -> Lesson:
+    check_loss(loss)
+    dataset, held_out = as_dataset(train), None if validation is None else as_dataset(validation)
+    check_readable(dataset, held_out)
+    scales.check_outliers(dataset)
+    output = tasks.trial_output(model, dataset)
+    classes = tasks.known_classes(model, output)
+    if classes and dataset.classes and set(map(str, classes)).isdisjoint(dataset.classes):
+        classes = None  # the model is being taught something else
+    dataset = match_classes(dataset, classes, output)
+    task, inputs = tasks.choose_task(model, output, dataset, loss), scales.expected_after(dataset)
+    objective = objective_for(task, output, dataset.labels, loss)
+    if held_out is not None:
+        check_numbering(dataset.classes, held_out)
+        held_out = match_classes(held_out, dataset.classes, check_inputs(model, inputs, held_out))
+        if objective.classes and held_out.classes is None:  # only for its check of the labels
+            held_out.with_classes([str(number) for number in range(objective.classes)])
+    return Lesson(dataset, held_out, task, objective, inputs)
+
+
+def check_optimizer(optimizer: Optimizer | None, model: Module) -> Optimizer:
+    trainable = {id(weight) for weight in model.parameters() if weight.requires_grad}
+    if not trainable:
+        raise ValueError("there is nothing to train: the model has no weights, or all are frozen")
+    if optimizer is None:
+        return Adam(model.parameters())
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"expected an optimizer such as optim.Adam(...), not {optimizer!r}")
+    if trainable.isdisjoint(map(id, optimizer.params)):
+        raise ValueError("the optimizer holds none of this model's trainable weights")
+    held = set(map(id, optimizer.params))
+    if trainable - held and held - set(map(id, model.parameters())):
+        raise ValueError("the optimizer is older than some of this model's layers: make a new one")
+    return optimizer
