@@ -17,8 +17,8 @@ class Probabilities(NamedTuple):
     function: str
     logits: Any = None  # a tensor; None once arithmetic has broken the link
     steps: tuple[Op, ...] = ()  # the rearrangements since
-    # Other tensors that have been mixed in. None stands for a weight that a whole softmax shares.
-    factors: tuple[Any, ...] = ()
+    factors: tuple[Any, ...] = ()  # other tensors that have been mixed in
+    shared: bool = True  # whether each factor was broadcast over a softmax, and so only weighs it
 
 
 def follow(op: Op, operands: Sequence[Any], result: Any) -> Probabilities | None:
@@ -33,37 +33,43 @@ def follow(op: Op, operands: Sequence[Any], result: Any) -> Probabilities | None
     if not isinstance(op, Multiply | Divide) and any(x.role == "result" for x in others):
         return None  # as in a residual sum
     softmaxes = [x for x in sources if x.probabilities.function == "softmax"]
-    if softmaxes and others:
-        if softmaxes[0].shape != result.shape:
-            return None  # attention: the softmax weighs something larger than itself
-        others = [x if x.shape == result.shape else None for x in others]
+    if softmaxes and others and softmaxes[0].shape != result.shape:
+        return None  # attention: the softmax weighs something larger than itself
+    shared = all(x.probabilities.shared for x in sources)
+    shared &= all(softmaxes and x.shape != result.shape for x in others)
     # Only the latest few, or a deep gated network would keep all its activations alive.
     factors = [*(factor for x in sources for factor in x.probabilities.factors), *others][-4:]
-    return Probabilities("softmax" if softmaxes else "sigmoid", factors=tuple(factors))
+    return Probabilities("softmax" if softmaxes else "sigmoid", None, (), tuple(factors), shared)
 
 
-def function_behind(scores: Any) -> str | None:
-    """Which of softmax and sigmoid these are the probabilities of; None for logits."""
+def function_behind(scores: Any, wanted: str | None = None) -> str | None:
+    """Which of softmax and sigmoid these are the probabilities of; None for logits.
+
+    Where a loss has `wanted` the other function, only a mask of 0s and 1s leaves no doubt.
+    """
     trail: Probabilities | None = scores.probabilities
     if trail is None:
-        return "softmax" if _rows_sum_to_one(scores) else None
-    factors = [x for x in trail.factors if x is not None]
-    if factors and isinstance(replays.current(), replays.Recorder):
+        return "softmax" if wanted != "sigmoid" and _rows_sum_to_one(scores) else None
+    expected = wanted in (None, trail.function)
+    if not trail.factors or (expected and trail.shared):
+        return trail.function
+    if isinstance(replays.current(), replays.Recorder):
         return None  # a recording cannot read values, and the loss accepted them in the rehearsal
-    return trail.function if all(map(_is_mask, factors)) or _is_blend(factors) else None
+    masked = all(_is_mask(factor, soft=expected) for factor in trail.factors)
+    return trail.function if masked or (expected and _is_blend(trail.factors)) else None
 
 
-def _is_mask(factor: Any) -> bool:
+def _is_mask(factor: Any, soft: bool) -> bool:
     """What tells `sigmoid(s) * mask` from `logits * sigmoid(gate)`, and from a weighted sigmoid."""
     if factor.role == "parameter":
         return False
     values = factor.numpy()
-    if factor.role == "result":  # computed logits may lie in 0..1 by chance, but not on its ends
-        return bool(values.any() and ((values == 0) | (values == 1)).all())
-    return bool(((values >= 0) & (values <= 1)).all())
+    if soft and factor.role != "result":  # computed logits may lie in 0..1 by chance
+        return bool(((values >= 0) & (values <= 1)).all())
+    return bool(values.any() and ((values == 0) | (values == 1)).all())
 
 
-def _is_blend(factors: list[Any]) -> bool:
+def _is_blend(factors: Sequence[Any]) -> bool:
     """As in `a * sigmoid(s) + (1 - a) * sigmoid(t)`."""
     shares = [x.item() for x in factors if x.size == 1]
     return len(shares) == len(factors) > 1 and abs(sum(shares) - 1) < 1e-6

@@ -13,8 +13,8 @@ from minidl_kernels import Array, Shape
 Range = tuple[float, float]
 
 SAMPLES = 64  # that stand for a whole array
-WILD = 1e8  # times a typical sample's largest value
-PICTURE = 16  # values. Smaller samples are features, which may fairly lie far from those seen
+# A value this many times a typical sample's largest is a fault. Features vary more than pixels.
+WILD_PIXEL, WILD_FEATURE = 1e4, 1e8
 
 
 class Expected(NamedTuple):
@@ -31,7 +31,8 @@ def expected_by(model: Module) -> Expected:
 
 
 def expected_after(dataset: Dataset) -> Expected:
-    return Expected(dataset.preprocessing, _range(_some_values(dataset)), dataset.shape)
+    values = dataset.x if isinstance(dataset, ArrayDataset) else _some_values(dataset)
+    return Expected(dataset.preprocessing, _range(values), dataset.shape)
 
 
 def range_of(preprocessing: Preprocessing) -> Range:
@@ -76,13 +77,14 @@ def check_scale(model: Module, expected: Expected, dataset: Dataset) -> None:
         )
 
 
-def check_outliers(dataset: Dataset) -> None:
+def check_outliers(dataset: Dataset, span: Range | None) -> None:
     """One wild value leaves the loss finite, yet swamps BatchNorm's statistics for good."""
-    if not isinstance(dataset, ArrayDataset) or not dataset.x.size:
+    if span is None or not isinstance(dataset, ArrayDataset):
         return
     some = _some_values(dataset)
     typical = np.median(abs(some).reshape(len(some), -1).max(1))
-    if max(dataset.x.max(), -dataset.x.min()) > WILD * max(typical, 1):
+    limit = WILD_PIXEL if _is_picture(dataset.shape) and typical else WILD_FEATURE
+    if max(map(abs, span)) > limit * max(typical, 1):
         place = np.unravel_index(abs(dataset.x).argmax(), dataset.x.shape)
         raise FloatingPointError(
             f"sample {place[0]} holds {dataset.x[place]:g}, where most go only to {typical:.3g}: "
@@ -101,23 +103,29 @@ def check_size(expected: Expected, dataset: Dataset) -> None:
 
 
 def _other_scale(known: Range, values: Array, shape: Shape) -> bool:
-    """Room is left for noise, and for pictures that are merely dark or pale."""
+    """Room is left for noise, for pictures that are merely dark or pale, and for rare features."""
     if np.prod(shape) < 2 or not any(known) or (given := _range(values)) is None:
         return False
-    (low, high), reach = given, max(map(abs, given))
-    usual = max(map(abs, known))
-    ratio, picture = reach / usual, np.prod(shape) >= PICTURE
-    if ratio > 100 or (picture and ratio > 8 and reach > 8):  # such as 0..255 for 0..1
-        return True
-    if low == high or values.size < PICTURE:
+    (low, high), usual, reach = given, max(map(abs, known)), max(map(abs, given))
+    if reach > 8 * max(usual, 1) and np.mean(abs(values) > 8 * usual) > 0.01:  # 0..255 for 0..1
+        return _is_picture(shape) or _within(given, (0, 255))
+    if low == high:
         return False
-    if ratio < 1 / 200 and len(np.unique(values)) > 2:  # divided by 255 once too often
-        return True
+    if not _is_picture(shape):  # features vary in every way, so only this one slip is certain
+        bytes_ = _within(known, (0, 255)) and usual > 127 and np.prod(shape) >= 16
+        return bool(bytes_ and _within(given, (0, 1)) and (values % 1).any())
     floor = known[0] - (known[1] - known[0]) / 4
-    darker = usual >= 16 and ratio <= 1 / 16 and reach <= 3  # such as 0..1 for 0..255
-    centred = low < floor and np.mean(values < floor) > 1 / 4  # normalised, for a model that is not
-    uncentred = len(shape) == 3 and known[0] <= -0.4 and 0 <= low < 0.1 and 0.5 < high <= 1
-    return bool(picture and (darker or centred or uncentred))
+    return bool(
+        (usual >= 16 and reach <= min(usual / 16, 3))  # 0..1 for 0..255
+        or (reach < usual / 200 and len(np.unique(values)) > 2)  # divided by 255 twice
+        or (reach > 100 * usual)  # and the reverse
+        or (low < floor and np.mean(values < floor) > 1 / 4)  # normalised for plain
+        or (known[0] <= -0.4 and 0 <= low < 0.02 and 0.8 < high <= 1)  # and the reverse
+    )
+
+
+def _is_picture(shape: Shape) -> bool:
+    return len(shape) == 3 and min(shape[:2]) > 1
 
 
 def _some_values(dataset: Dataset) -> Array:

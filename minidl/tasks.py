@@ -63,17 +63,29 @@ def known_classes(model: Module, output: Tensor) -> list[Any] | None:
     return model.classes if len(model.classes or ()) == class_count(output) else None
 
 
-def choose_task(model: Module, output: Tensor, dataset: Dataset, loss: Loss | None) -> str | None:
-    """The task that training on `dataset` teaches: the model's own, unless something says not."""
-    task = task_of(model)
-    usual = {"regression": mse, "multilabel": binary_cross_entropy}.get(task or "")
+def last_function(output: Tensor) -> str | None:
+    """The softmax or sigmoid that the model ends with. One that weighs other values is a gate."""
+    return (
+        None if output.probabilities and output.probabilities.factors else function_behind(output)
+    )
+
+
+def choose_task(
+    task: str | None, output: Tensor, dataset: Dataset, loss: Loss | None
+) -> str | None:
+    """What training on `dataset` teaches a model that has this `task` so far.
+
+    Rows that happen to be one-hot do not make a multi-label model a classifier.
+    """
+    usual = binary_cross_entropy if task in ("multilabel", "one_vs_rest") else cross_entropy
     overruled = loss in (mse, cross_entropy, binary_cross_entropy) and loss is not usual
-    if task and not overruled and suits(task, output, dataset):
+    has_classes = task is not None and task != "regression" and width(output) > 1
+    if has_classes and not overruled and suits(task, output, dataset):
         return task
     return infer_task(output, dataset, loss)
 
 
-def suits(task: str, output: Tensor, dataset: Dataset) -> bool:
+def suits(task: str | None, output: Tensor, dataset: Dataset) -> bool:
     """Whether these could be labels for that task."""
     labels = dataset.labels
     if not one_per_output(labels, output):
@@ -91,15 +103,16 @@ def one_per_output(labels: Array, output: Tensor) -> bool:
 
 def infer_task(output: Tensor, dataset: Dataset, loss: Loss | None) -> str | None:
     """None if the labels are something that only the user's own loss understands."""
-    labels, function = dataset.labels, function_behind(output)
+    labels, function = dataset.labels, last_function(output)
     task: str | None
     if width(output) == 1:
         task = _of_one_output(dataset, function, loss)
     elif one_per_output(labels, output):
         task = _of_rows(labels, function, loss)
+    elif (labels % 1).any():
+        task = "regression" if loss else None  # such as a mean and a variance for each label
     else:
-        numbers = labels[0].size * width(output) == output.size and (labels % 1 == 0).all()
-        task = "classification" if numbers else None
+        task = "classification" if labels[0].size * width(output) == output.size else None
     if task == "regression" and loss is None:
         _refuse_smoothed(labels)
     return "segmentation" if task == "classification" and output.ndim == 4 else task
@@ -116,8 +129,13 @@ def _of_one_output(dataset: Dataset, function: str | None, loss: Loss | None) ->
 
 def _of_rows(labels: Array, function: str | None, loss: Loss | None) -> str:
     binary, distributions = _are_binary(labels), are_distributions(labels).all()
-    if loss is cross_entropy or function == "softmax":
+    if loss is cross_entropy or (function == "softmax" and (distributions or not loss)):
         return "classification"
+    if distributions and not loss and not _has_two_values(labels):
+        raise ValueError(
+            "each row of labels sums to about 1, so they may be probabilities of classes or "
+            "numbers to predict: pass loss=md.cross_entropy, or loss=md.mse"
+        )
     if distributions and (binary or loss is not mse):
         return "one_vs_rest" if loss is binary_cross_entropy else "classification"
     if loss is binary_cross_entropy or (binary and (function or loss is not mse)):
@@ -129,9 +147,15 @@ def _are_binary(labels: Array) -> bool:
     return bool(((labels == 0) | (labels == 1)).all())
 
 
-def _refuse_smoothed(labels: Array) -> None:
+def _has_two_values(labels: Array) -> bool:
+    """As 0s and 1s have, smoothed or not."""
     low, high = labels.min(), labels.max()
-    if labels.size >= 8 and 0 <= low < 0.5 < high <= 1 and np.isin(labels, (low, high)).all():
+    return bool(0 <= low < 0.5 < high <= 1 and ((labels == low) | (labels == high)).all())
+
+
+def _refuse_smoothed(labels: Array) -> None:
+    if labels.size >= 8 and _has_two_values(labels):
+        low, high = labels.min(), labels.max()
         raise ValueError(
             f"the labels are all {low:g} or {high:g}, which may be smoothed classes or numbers to "
             "predict: pass loss=md.binary_cross_entropy, or loss=md.mse"

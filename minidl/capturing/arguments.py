@@ -99,6 +99,6 @@ def remade(result: Any, take: Callable[[Tensor], Array]) -> Any:
         )
     tensor = adopt(take(result), result.device)
     if trail := result.probabilities:
-        factors = tuple(x if x is None else stand_in(x, take(x)) for x in trail.factors)
+        factors = tuple(stand_in(x, take(x)) for x in trail.factors)
         tensor.probabilities = trail._replace(logits=remade(trail.logits, take), factors=factors)
     return tensor

@@ -133,7 +133,8 @@ class ArrayDataset(Dataset):
 
     def _fingerprint(self, index: int) -> bytes | None:
         sample = self.x[index]
-        by_chance = sample.size < 16 or sample.min() == sample.max()  # a few features, or a blank
+        # A few features, a one-hot row and a blank picture are alike without being copies.
+        by_chance = sample.size < 16 or np.count_nonzero(sample != sample.min()) < 2
         return None if by_chance else hashlib.sha256(sample.data).digest()
 
     def arrays(self) -> tuple[Array, Array]:

@@ -42,7 +42,7 @@ def image_folder(
     files = image_files(root)
     # macOS and Linux spell accented names with different code points.
     names = [unicodedata.normalize("NFC", file.parts[len(root.parts)]) for file in files]
-    check_class_folders(root, sorted({n for n, file in zip(names, files) if file.parent != root}))
+    check_class_folders(root, {file.parts[len(root.parts) : -1] for file in files})
     if loose := [file for file in files if file.parent == root]:
         raise ValueError(
             f"{len(loose)} picture(s), such as {loose[0]}, have no class: "

@@ -1,7 +1,8 @@
 """Catch names that would become the wrong classes."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 SPLITS = {
@@ -21,17 +22,19 @@ def check_spelling(names: Sequence[str]) -> None:
     """`Shirt` and `shirt` are one class typed twice. `A` and `a` may well be two."""
     seen: dict[str, str] = {}
     for name in names:
-        key = re.sub(r"(?<=\w)[\s_-]+(?=[^\W\d])", "", name.strip())
+        plain = unicodedata.normalize("NFKC", name).strip().rstrip(".,;")
+        key = re.sub(r"(?<=\w)[\s_-]+(?=[^\W\d])", "", plain or name)
         other = seen.setdefault(key.casefold() if len(key) > 1 else key, name)
         if other != name:
             raise ValueError(
-                f"the classes {other!r} and {name!r} differ only in case or spacing: spell them "
+                f"the classes {other!r} and {name!r} differ only in how they are typed: spell them "
                 "alike if they are one class, and otherwise rename one"
             )
 
 
-def check_class_folders(root: Path, names: Sequence[str]) -> None:
-    """Refuse folders that are the parts of a data set, such as train/ and test/."""
+def check_class_folders(root: Path, folders: Collection[tuple[str, ...]]) -> None:
+    """Refuse the parts of a data set, such as train/ and test/. `folders` hold the pictures."""
+    names = sorted({folder[0] for folder in folders if folder})
     words = {name: _words(name) for name in names}
     splits = {name: SPLITS[word] for name in names for word in sorted(words[name] & SPLITS.keys())}
     # One such word may name a class, as in bus, car, train.
@@ -39,7 +42,10 @@ def check_class_folders(root: Path, names: Sequence[str]) -> None:
     # Names that differ in nothing else: pets and validation_pets; images and test.
     subjects = {words[name].difference(SPLITS, CONTAINERS) for name in names}
     alike = len(subjects) == 1 < len(set(words.values())) and all(words.values())
-    if not (several or (alike and (splits or not any(subjects)))):
+    # train/ beside extra/, with the same classes in both.
+    inner = [{f[1] for f in folders if f[1:] and f[0] == name} for name in names[:3]]
+    mirrored = splits and len(inner) == 2 and len(inner[0] & inner[1]) > 1
+    if not (several or mirrored or (alike and (splits or not any(subjects)))):
         return
     training = [name for name, split in splits.items() if split == "train"]
     advice = f"use {root / training[0]}" if training else "use one that has a folder per class"

@@ -166,10 +166,14 @@ def _check_outliers(x: Array, rows: list[int], layout: Layout) -> None:
     """Two cells run together, as in 255255, would make every other pixel black once scaled."""
     peaks = np.maximum(x.max(1), -x.min(1))
     ranked = np.sort(peaks)[::-1].tolist()
-    for odd in range(min(max(3, len(x) // 100), (len(x) - 1) // 2), 0, -1):  # how many rows
+    # Pixels of 8 bits or in 0..1 have a ceiling. Other measurements may have a long tail.
+    middle = ranked[len(x) // 2]
+    bounded = middle <= 1 or (middle <= 255 and not (x[:HEAD] % 1).any())
+    most, jump = (max(3, len(x) // 10), 4) if bounded else (3, 20)
+    for odd in range(min(most, (len(x) - 1) // 2), 0, -1):  # how many rows
         least, usual = ranked[odd - 1], ranked[odd]
         full_scale = usual == ranked[odd + 1] == 255
-        gap = least > 4 * usual > 0 and least > (255 if usual > 1 else 1)  # the rest may be dark
+        gap = least > jump * usual > 0 and least > (255 if usual > 1 else 1)  # the rest may be dark
         if (len(x) - odd) * x.shape[1] >= 32 and (gap or (full_scale and least > usual)):
             index = int(np.argmax(peaks >= least))
             pixel = int(np.argmax(abs(x[index])))

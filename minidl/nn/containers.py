@@ -1,7 +1,7 @@
 """Modules that arrange other modules."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 from minidl.errors import ShapeError
 from minidl.nn.layers import ACTIVATIONS, check_activation
@@ -18,6 +18,8 @@ def _module(value: Any) -> Module:
 class Sequential(Module):
     """Layers applied one after another. With an `input_shape` it is built at once."""
 
+    _is_slice = False
+
     def __init__(self, *layers: Module, input_shape: Sequence[int] | None = None) -> None:
         self.layers = [_module(layer) for layer in layers]
         if input_shape is not None:
@@ -27,6 +29,12 @@ class Sequential(Module):
         for layer in self.layers:
             x = layer(x)
         return x
+
+    def train(self, training: bool = True) -> Self:
+        super().train(training)
+        for layer in self.layers if self._is_slice else ():  # the model holds these, not the slice
+            layer.train(training)
+        return self
 
     def members(self) -> Iterator[tuple[str, Any]]:
         return ((name.removeprefix("layers."), value) for name, value in super().members())
@@ -41,7 +49,7 @@ class Sequential(Module):
         """A layer; or for a slice, a Sequential that shares those layers."""
         if isinstance(index, slice):
             part = Sequential(*self.layers[index])
-            part.training = self.training
+            part._training, part._is_slice = self.training, True
             return part
         return self.layers[index]
 

@@ -46,7 +46,8 @@ def is_observed() -> bool:
 class Module:
     """Subclass it, keep layers and tensors as attributes, and write `forward`."""
 
-    _training: bool | None = True  # None is evaluation mode that the user did not ask for
+    _training = True
+    mode_is_own = False  # whether its mode was set on it, and not on a module around it
     _device: str | None = None
     frozen = False
     built = True  # False on a layer that has yet to see the size of its input
@@ -151,19 +152,21 @@ class Module:
     def training(self) -> bool:
         if replays.watchers:
             replays.note(self, "consulted")
-        return _thread.modes.get(id(self), bool(self._training))
+        return _thread.modes.get(id(self), self._training)
 
     @training.setter
     def training(self, training: bool) -> None:
         if id(self) in _thread.modes:
             _thread.modes[id(self)] = training
         else:
-            self._training = training
+            self._training, self.mode_is_own = training, True
 
     def train(self, training: bool = True) -> Self:
         """Switch dropout and batch statistics on."""
         for module in self.modules():
             module.training = training
+            if module is not self and id(module) not in _thread.modes:
+                module.mode_is_own = False
         return self
 
     def eval(self) -> Self:
@@ -220,15 +223,14 @@ class Module:
         return self
 
 
-def default_to_eval(model: Module) -> None:
-    """Evaluation mode, which unlike `eval()` on one part does not keep `fit` from training it."""
-    for module in model.eval().modules():
-        module._training = module._training or None
-
-
 def held_in_eval(model: Module) -> list[Module]:
-    """The parts that the user has put in evaluation mode on their own."""
-    return [] if model._training is False else [m for m in model.modules() if m._training is False]
+    """What stays in evaluation mode during training, because the user has singled parts out."""
+    chosen = [part for part in model.modules()[1:] if part.mode_is_own]
+    if model.mode_is_own and any(part.training for part in chosen):
+        chosen = [model]  # model.eval(), then head.train()
+    held = {id(m): m for part in chosen for m in part.modules() if not m.training}
+    whole = model.mode_is_own and all(id(module) in held for module in model.modules()[1:])
+    return [] if whole else list(held.values())
 
 
 def _move(tensor: Tensor, device: str | None, dtype: str | None) -> None:

@@ -17,13 +17,13 @@ class OnLogits(Op):
 
 def behind(scores: Tensor, function: str) -> Tensor:
     """The input of the `function` that gave `scores`; or `scores`, if they are logits already."""
-    source, trail = function_behind(scores), scores.probabilities
-    if trail is None and (source == function or _given_as_chances(scores, function)):
+    source, trail = function_behind(scores, function), scores.probabilities
+    if trail is None and (source or _given_as_chances(scores, function)):
         raise ValueError(
             f"these scores look like probabilities, but md.{function} did not make them: pass "
             f"their logits. If they are logits, pass md.{function}(scores)"
         )
-    if trail is None or source is None or (trail.factors and source != function):
+    if trail is None or source is None:
         return scores
     if source != function:
         other = "binary_cross_entropy" if source == "sigmoid" else "cross_entropy"

@@ -11,7 +11,6 @@ from minidl.data import Data, Preprocessing, as_dataset
 from minidl.devices import use_backend
 from minidl.files import FilePath
 from minidl.models import set_preprocessing
-from minidl.nn.module import default_to_eval
 from minidl.saving import architecture
 from minidl.saving.architecture import Entry
 from minidl.saving.files import one_line, read_file, write_file
@@ -35,7 +34,7 @@ def load(path: FilePath, *, into: nn.Module | None = None) -> Any:
         model = unpack(arrays, info, into=into)
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from None
-    default_to_eval(model)
+    model.eval().mode_is_own = False  # so it still trains as a part of another model
     return model
 
 
@@ -53,7 +52,9 @@ def pack(model: nn.Module, *, like: Data | None = None) -> tuple[dict[str, Array
         with suppress(ValueError, TypeError):  # a model that takes other inputs is still saved
             input_range = scales.expected_after(dataset).range
             with use_backend("reference"):  # compiles no kernel
-                task = tasks.choose_task(model, tasks.trial_output(model, dataset), dataset, None)
+                output = tasks.trial_output(model, dataset)
+            if not (task and tasks.suits(task, output, dataset)):
+                task = tasks.infer_task(output, dataset, None)
         classes, preprocessing = dataset.classes or classes, dataset.preprocessing or preprocessing
         modules[""]["input_shape"] = dataset.shape
     info = {

@@ -76,6 +76,13 @@ def fit(
         loop.checkpoint = Checkpoint(checkpoint, run, loop.settings())
         loop.checkpoint.open(resume)
         reconsider_stop(run)
+        if (
+            not loss
+            and run.history.epochs
+            and lesson.objective.classes
+            and not run.history.accuracy
+        ):
+            raise ValueError(f"{checkpoint} was not trained as a classifier: pass the loss it had")
     lesson.keep_on(model)
     try:
         with _training(model):

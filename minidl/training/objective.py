@@ -10,10 +10,11 @@ from minidl.autograd import Op
 from minidl.operators import Binary
 from minidl.ops.losses import binary_cross_entropy, cross_entropy, each_against_the_rest, mse
 from minidl.probabilities import function_behind
-from minidl.tasks import ONE_CLASS, Loss, class_count, one_per_output, width
+from minidl.tasks import ONE_CLASS, Loss, class_count, last_function, one_per_output, width
 from minidl.tensor import Tensor
 from minidl_kernels import Array
 
+TRIAL_BATCH = 8
 OUR_LOSSES = mse, cross_entropy, binary_cross_entropy, each_against_the_rest
 
 
@@ -39,16 +40,18 @@ def check_loss(loss: Any) -> None:
 def objective_for(task: str | None, output: Tensor, labels: Array, loss: Loss | None) -> Objective:
     loss = loss or _default_loss(task, output, labels)
     # Under another loss one plain output is no logit, so nothing says where its threshold is.
-    threshold = loss is binary_cross_entropy or function_behind(output)
+    threshold = loss is binary_cross_entropy or last_function(output)
     picks = task in ONE_CLASS and (width(output) > 1 or threshold)
     objective = Objective(loss, class_count(output) if picks else None)
-    return objective if loss in OUR_LOSSES else _without_broadcasting(objective, output, labels)
+    if loss in OUR_LOSSES or (width(output) > 1 and task != "regression"):
+        return objective
+    return _without_broadcasting(objective, output, labels)
 
 
 def _default_loss(task: str | None, output: Tensor, labels: Array) -> Loss:
     if task == "regression":
         return mse
-    separate = task in ("multilabel", "one_vs_rest") or function_behind(output) == "sigmoid"
+    separate = task in ("multilabel", "one_vs_rest") or last_function(output) == "sigmoid"
     if task is None or not (separate or width(output) == 1):
         return cross_entropy
     return binary_cross_entropy if one_per_output(labels, output) else each_against_the_rest
@@ -61,30 +64,34 @@ def _without_broadcasting(objective: Objective, output: Tensor, labels: Array) -
     """
     vector = output.shape[1:-1]
     forms = [vector, (*vector, 1)]
-    if width(output) > 1 or labels.shape[1:] not in forms:
+    if labels.shape[1:] not in forms:
         return objective
     forms.remove(labels.shape[1:])
-    with autograd.no_grad():
-        outputs, some = output[[0, 0, 0]], Tensor(labels[np.arange(3) % len(labels)])
-        options = objective, objective._replace(label_shape=forms[0])
-        return min(options, key=lambda option: _crossings(option, outputs, some))
+    outputs = output.numpy()[[0] * TRIAL_BATCH]
+    some = labels[np.linspace(0, len(labels) - 1, TRIAL_BATCH, dtype=int)]
+
+    def faults(option: Objective) -> tuple[bool, int]:
+        scores = Tensor(outputs, requires_grad=True, device=output.device)
+        return _try_loss(option, scores, Tensor(some))
+
+    return min(objective, objective._replace(label_shape=forms[0]), key=faults)
 
 
-def _crossings(objective: Objective, output: Tensor, labels: Tensor) -> float:
-    """How often the loss broadcasts a column against a vector; infinity if the shapes clash."""
-    count = 0
+def _try_loss(objective: Objective, output: Tensor, labels: Tensor) -> tuple[bool, int]:
+    """Whether it fails, and how often it broadcasts a column against a vector."""
+    crossings = 0
 
     def note(op: Op, operands: Sequence[Any], _: Tensor) -> None:
-        nonlocal count
+        nonlocal crossings
         shapes = {x.shape for x in operands if isinstance(x, Tensor)}
-        count += isinstance(op, Binary) and any(s and (*s, 1) in shapes for s in shapes)
+        crossings += isinstance(op, Binary) and any(s and (*s, 1) in shapes for s in shapes)
 
     try:
-        with autograd.witnessing(note):
+        with autograd.witnessing(note), np.errstate(all="ignore"):
             objective.score(output, labels)
-    except (ValueError, IndexError):
-        return np.inf
-    return count
+    except Exception:  # if it fails on a real batch too, that will show
+        return True, crossings
+    return False, crossings
 
 
 def picked_classes(output: Tensor) -> Array:

@@ -36,17 +36,20 @@ def prepare(model: Module, train: Data, validation: Data | None, loss: Loss | No
     check_loss(loss)
     dataset, held_out = as_dataset(train), None if validation is None else as_dataset(validation)
     check_readable(dataset, held_out)
-    scales.check_outliers(dataset)
+    inputs = scales.expected_after(dataset)
+    scales.check_outliers(dataset, inputs.range)
+    known = tasks.task_of(model) if all(m.built for m in model.modules()) else None  # a new head
     output = tasks.trial_output(model, dataset)
     classes = tasks.known_classes(model, output)
     if classes and dataset.classes and set(map(str, classes)).isdisjoint(dataset.classes):
         classes = None  # the model is being taught something else
     dataset = match_classes(dataset, classes, output)
-    task, inputs = tasks.choose_task(model, output, dataset, loss), scales.expected_after(dataset)
+    task = tasks.choose_task(known, output, dataset, loss)
     objective = objective_for(task, output, dataset.labels, loss)
     if held_out is not None:
         check_numbering(dataset.classes, held_out)
-        held_out = match_classes(held_out, dataset.classes, check_inputs(model, inputs, held_out))
+        meant = inputs._replace(shape=None) if model.input_shape == held_out.shape else inputs
+        held_out = match_classes(held_out, dataset.classes, check_inputs(model, meant, held_out))
         if objective.classes and held_out.classes is None:  # only for its check of the labels
             held_out.with_classes([str(number) for number in range(objective.classes)])
     return Lesson(dataset, held_out, task, objective, inputs)

@@ -25,6 +25,7 @@ def folders(root, names):
         ("horse-or-human/horses validation-horse-or-human/horses", "a folder per class"),
         ("TrainImages2017 ValImages2017", "use .*TrainImages2017"),
         ("trainset/a testset/a", "use .*trainset"),
+        ("train/cat train/dog extra/cat extra/dog", "use .*train$"),
         ("images masks", "a folder per class"),
     ],
 )
@@ -100,7 +101,8 @@ def read(rows, folder):
 @pytest.mark.parametrize("count", [6, 400])
 def test_a_stray_cell_is_named(cli, tmp_path, scale, cell, count):
     rows = table(count, scale=scale)
-    rows[4][3] = cell
+    for row in rows[4::50]:
+        row[3] = cell
     with pytest.raises(ValueError, match=rf"row 6, column 4 \('p2'\) is {cell}"):
         read(rows, tmp_path)
     assert_refused(cli("train t.csv -o model"), "row 6, column 4")
@@ -122,11 +124,16 @@ def test_tables_that_are_only_unusual_are_read(tmp_path):
     dark[7][5] = 255
     for rows in dark, table(scale=65535), table(scale=0), table(labels=("sum", "product")):
         assert len(read(rows, tmp_path)) == 40
+    tails = np.exp(np.random.default_rng(0).normal(0, 1.5, (40, 16)))
+    tails[3, 3] = 10 * tails.max()
+    assert len(read([[i % 2, *row] for i, row in enumerate(tails)], tmp_path)) == 40
     assert read(table(labels="aA"), tmp_path).classes == ["A", "a"]
     assert len(read(table(labels=("A", "A-", "-A", "A+")), tmp_path).classes) == 4
 
 
-@pytest.mark.parametrize("names", [("Shirt", "shirt"), ("Ankle boot", "ankle_boot")])
+@pytest.mark.parametrize(
+    "names", [("Shirt", "shirt"), ("Ankle boot", "ankle_boot"), ("hat", "hat.")]
+)
 def test_one_class_in_two_spellings_names_both(tmp_path, names):
     x, both = np.zeros((2, 3)), f"{names[0]!r} and {names[1]!r}"
     for attempt in (

@@ -37,6 +37,13 @@ def test_masked_and_mixed_probabilities_are_refused(loss, scores, recording):
         loss(scores(leaf(Z)), ROWS)
 
 
+def test_masked_probabilities_are_refused_by_the_other_loss_too():
+    with pytest.raises(ValueError, match="come from sigmoid"):
+        md.cross_entropy(md.sigmoid(Z) * MASK, ROWS)
+    with pytest.raises(ValueError, match="come from softmax"):
+        md.binary_cross_entropy(md.softmax(Z) * MASK, ROWS)
+
+
 @pytest.mark.parametrize(
     ("loss", "scores"),
     [

@@ -43,7 +43,7 @@ class Stream(md.data.Dataset):
 
 @pytest.mark.parametrize(
     ("kind", "value"),
-    [(tuple, 1e20), (tuple, -1e10), (tuple, np.nan), (Stream, 1e20), (Stream, np.inf)],
+    [(tuple, 1e20), (tuple, -1e6), (tuple, np.nan), (Stream, 1e20), (Stream, np.inf)],
 )
 def test_a_wild_input_spoils_neither_statistics_nor_checkpoint(device, tmp_path, kind, value):
     x, y = blobs()
@@ -104,6 +104,9 @@ def test_a_part_in_evaluation_mode_stays_in_it(tmp_path):
     for model in convnet(), md.load(tmp_path / "model"):
         model[2].eval()
         assert not statistics_move(model) and not model[2].training
+    model = convnet().eval()
+    model[5].train()
+    assert not statistics_move(model)
     model, modes = convnet(), []
     model[:5].eval()
     md.fit(model, blobs(), callbacks=[lambda run: modes.extend(m.training for m in model)])
@@ -113,6 +116,9 @@ def test_a_part_in_evaluation_mode_stays_in_it(tmp_path):
 def test_a_whole_model_in_evaluation_mode_is_trained(tmp_path):
     md.save(convnet(), tmp_path / "model")
     assert statistics_move(convnet().eval())
+    assert statistics_move(convnet()[:].eval())
+    assert statistics_move(nn.Sequential(*convnet().eval()[:5], nn.Dense(3)))
+    assert statistics_move(nn.Sequential(md.load(tmp_path / "model"), nn.Dense(3)))
     assert statistics_move(md.load(tmp_path / "model"))
     assert statistics_move(nn.Sequential(md.load(tmp_path / "model")[:5], nn.Dense(3)))
 

@@ -49,6 +49,30 @@ def test_the_task_is_not_guessed_again_from_a_few_labels():
     assert ages.task is None
 
 
+def test_training_on_other_labels_or_a_new_head_teaches_another_task():
+    model, _ = fitted(np.eye(4), [1, 2, 1, 2], 1, epochs=1)
+    for labels, task in ([0, 1, 0, 1], "classification"), ([0.1, 0.8, 0.3, 0.4], "regression"):
+        md.fit(model, (np.eye(4), labels))
+        assert model.task == task
+    model, _ = fitted(np.eye(4), TAGS, 3, epochs=1)
+    model.layers[-1] = nn.Dense(3)
+    md.fit(model, (np.eye(4), np.eye(3)[[0, 1, 2, 0]]))
+    assert model.task == "classification"
+
+
+def test_a_gate_on_the_input_does_not_make_a_classifier():
+    class Gated(nn.Module):
+        def __init__(self):
+            self.gate = nn.Dense(4, activation="sigmoid")
+
+        def forward(self, x):
+            return (self.gate(x) * x).sum(1, keepdims=True)
+
+    x, model = np.random.default_rng(0).random((20, 4)), Gated()
+    md.fit(model, (x, x.sum(1)))
+    assert model.task == "regression"
+
+
 def test_one_class_learnt_with_the_binary_loss_has_sigmoids_and_an_accuracy():
     model, history = fitted(np.eye(3), np.eye(3), 3, epochs=5, loss=md.binary_cross_entropy)
     assert_close(md.predict(model, np.eye(3)).probabilities, md.sigmoid(model(np.eye(3))))
@@ -71,6 +95,18 @@ def test_smoothed_rows_are_classes_however_they_were_rounded(high):
     assert history.accuracy[-1] == 1
     assert_close(md.predict(model, np.eye(3)).probabilities, rows, 0.02)
     assert md.gradcheck(lambda z: md.cross_entropy(z, rows), leaf(normal(3, 3)))
+
+
+def test_other_rows_that_sum_to_1_ask_for_a_loss(tmp_path):
+    rows, options = [[0.5, 0.5], [0.2, 0.8], [0.49, 0.52]], {"checkpoint": tmp_path / "run"}
+    with pytest.raises(ValueError, match=r"pass loss=md\.cross_entropy, or"):
+        fitted(np.eye(3), rows, 2)
+    model, _ = fitted(np.eye(3), rows, 2, 1, loss=md.cross_entropy)
+    assert md.fit(model, (np.eye(3), rows)).accuracy
+    smoothed = np.where(np.eye(3), 0.9, 0.05)
+    fitted(np.eye(3), smoothed, 3, 1, loss=md.mse, **options)
+    with pytest.raises(ValueError, match="pass the loss it had"):
+        fitted(np.eye(3), smoothed, 3, 2, resume=True, **options)
 
 
 def test_smoothed_tags_ask_for_a_loss():
@@ -137,6 +173,16 @@ def test_a_loss_of_one_s_own_compares_each_output_with_its_own_label(loss, colum
     assert md.evaluate(model, (x, y), loss=loss).loss < 0.05
 
 
+def test_a_loss_of_one_s_own_for_a_mean_and_a_spread():
+    def loss(out, y):
+        out.retain_grad()
+        return abs(out[:, :1] - y).mean() + (out[:, 1] ** 2).mean()
+
+    x = np.linspace(-1, 1, 32)[:, None]
+    model, _ = fitted(x, 10 * x[:, 0], 2, loss=loss, schedule=md.training.cosine(0.3, 150))
+    assert (model.task, model[1].weight[0, 0].item()) == ("regression", pytest.approx(10, abs=0.05))
+
+
 def test_integers_beside_classes_that_are_numbers_sorted_as_text():
     x, y = np.eye(12), np.arange(12)
     model, _ = fitted(x, y.astype(str), 12, epochs=30)
@@ -184,9 +230,25 @@ def test_arrays_on_another_scale_are_refused_with_both_ranges(trained, given, tm
 def test_flat_rows_on_another_scale_are_refused():
     x, y = blobs()
     model, _ = fitted(x.reshape(30, -1), y, 3, epochs=1)
-    for factor in 255, 1 / 255:
-        with pytest.raises(ValueError, match=r"takes values in 0\.\.1,"):
-            md.predict(model, factor * x.reshape(30, -1))
+    with pytest.raises(ValueError, match=r"in 0\.\.1, but these are in 0\.\.255"):
+        md.predict(model, 255 * x.reshape(30, -1))
+    md.fit(model, (255 * x.reshape(30, -1), y))
+    with pytest.raises(ValueError, match=r"in 0\.\.255, but these are in 0\.\.1"):
+        md.predict(model, x.reshape(30, -1))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.where(normal(400, 5) > 2.8, 5000, abs(normal(400, 5, seed=1)) / 4),
+        np.exp(1.5 * normal(400, 30)).round(),
+        np.linspace(3, -3, 400)[:, None] + normal(400, 20) / 10,
+    ],
+    ids=["rare spikes", "counts", "a trend"],
+)
+def test_features_are_not_held_to_a_picture_s_scale(x):
+    model, _ = fitted(x[:200], x[:200, 1], 1, epochs=1, validation=(x[200:], x[200:, 1]))
+    assert all(np.isfinite(md.predict(model, row).outputs).all() for row in x)
 
 
 def test_dark_blank_and_noisy_pictures_are_on_the_same_scale():
