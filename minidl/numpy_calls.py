@@ -13,6 +13,7 @@ USE_METHODS = {np.transpose, np.moveaxis, np.flip}
 # These give floats, but none that a gradient should flow through.
 ONLY_READ = {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
 ONLY_READ |= {np.histogram, np.histogram2d, np.histogram_bin_edges, np.unique, np.round, np.around}
+ONLY_READ |= {np.atleast_1d, np.broadcast_arrays}  # as `asarray`: Matplotlib reads through them
 EQUIVALENTS = {
     "where": "mask * a + (1 - mask) * b",
     "norm": "(x**2).sum().sqrt()",

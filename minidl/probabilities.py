@@ -79,10 +79,10 @@ def _rows_sum_to_one(scores: Any) -> bool:
     """A softmax that was written by hand, or came in an array. A GPU is not made to wait."""
     if scores.device != "cpu" or scores.ndim < 2 or scores.shape[-1] < 2 or not scores.size:
         return False
-    if scores.requires_grad and scores.size == scores.shape[-1]:
-        return False  # in a long training, one row of logits would sum to 1 by chance
+    if scores.requires_grad and scores.size == 2:
+        return False  # in a long training, two logits would sum to 1 by chance
     values = scores.array
-    if not abs(values[(0,) * (values.ndim - 1)].sum() - 1) < 1e-5:
+    if not abs(values[(0,) * (values.ndim - 1)].sum() - 1) < 1e-6:
         return False
     fractions = (values >= 0).all() and ((values > 0) & (values < 1)).any()
     return bool(fractions and np.allclose(values.sum(-1), 1, rtol=0, atol=1e-5))

@@ -118,8 +118,10 @@ def infer_task(output: Tensor, dataset: Dataset, loss: Loss | None) -> str | Non
     return "segmentation" if task == "classification" and output.ndim == 4 else task
 
 
-def _of_one_output(dataset: Dataset, function: str | None, loss: Loss | None) -> str:
+def _of_one_output(dataset: Dataset, function: str | None, loss: Loss | None) -> str | None:
     labels = dataset.labels
+    if loss not in (None, mse) and (abs(labels) == 1).all() and labels.min() < 0:
+        return None  # classes as a hinge loss has them
     # A sigmoid cannot reach these, so they are classes, and their loss will say what is wrong.
     out_of_reach = function and not loss and ((labels < 0) | (labels > 1)).any()
     classes = _are_binary(labels) or dataset.classes is not None or out_of_reach

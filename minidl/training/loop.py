@@ -138,7 +138,7 @@ class _Loop:
     def train(self, epochs: int, schedule: Schedule | None) -> None:
         run, history = self.run, self.run.history
         forget_gradients(self.take_step.weights)
-        self.last_good, first = Snapshot(run.model), history.epochs
+        self.last_good, first = Snapshot(run.model, run.optimizer), history.epochs
         with closing(self.endless_batches()) as stream, self.interrupts.listening():
             while history.epochs < epochs and not history.stopped:
                 started = time.perf_counter()
@@ -202,7 +202,7 @@ class _Loop:
 
     def checked_weights(self) -> Snapshot:
         """No loss has yet seen the last update, and a bad one must not be kept or saved."""
-        snapshot = Snapshot(self.run.model)
+        snapshot = Snapshot(self.run.model, self.run.optimizer)
         for name in snapshot.overflowed_since(self.last_good):
             raise self.diverged(name, self.steps)
         if max(snapshot.sizes.values()) > LARGE and not self.validation:
@@ -217,7 +217,7 @@ class _Loop:
 
     def diverged(self, what: str, step: int) -> FloatingPointError:
         """Go back to the last good weights, and give the error to raise."""
-        self.last_good.restore(self.run.optimizer)
+        self.last_good.restore()
         done = self.run.history.epochs
         return FloatingPointError(
             f"{what} became NaN or infinite at epoch {done + 1}, step {step}: lower the learning "

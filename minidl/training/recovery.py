@@ -14,8 +14,11 @@ HUGE = 1e30  # float32 ends at 3e38, so the next product would overflow
 class Snapshot:
     """A model's values as of now. On the CPU, each is copied only when training next changes it."""
 
-    def __init__(self, model: Module) -> None:
-        self.tensors = model.state()
+    def __init__(self, model: Module, optimizer: Optimizer) -> None:
+        self.optimizer, self.tensors = optimizer, model.state()
+        own = set(map(id, self.tensors.values()))
+        others = [weight for weight in optimizer.params if id(weight) not in own]  # a loss's, say
+        self.tensors |= {f"the optimizer's extra weight {n}": w for n, w in enumerate(others, 1)}
         self.values = {name: tensor.numpy() for name, tensor in self.tensors.items()}
 
     @cached_property
@@ -28,10 +31,10 @@ class Snapshot:
         bad = (name for name, size in self.sizes.items() if not size < HUGE)
         return [name for name in bad if earlier.sizes.get(name, 0) < HUGE]
 
-    def restore(self, optimizer: Optimizer) -> None:
+    def restore(self) -> None:
         for name, tensor in self.tensors.items():
             tensor.assign(self.values[name])
-        optimizer.reset()  # its averages have seen the bad gradients
+        self.optimizer.reset()  # its averages have seen the bad gradients
 
 
 def _largest(values: Array) -> float:

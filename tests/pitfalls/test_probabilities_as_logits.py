@@ -58,6 +58,11 @@ def test_probabilities_made_by_hand_or_given_as_an_array_are_refused(loss, score
         loss(scores(leaf(normal(4, 3))), np.eye(3)[[0, 1, 2, 0]])
 
 
+def test_one_row_of_probabilities_made_by_hand_is_refused():
+    with pytest.raises(ValueError, match="look like probabilities"):
+        md.cross_entropy(md.log_softmax(leaf(Z[:1])).exp(), [2])
+
+
 @pytest.mark.parametrize("recording", [True, False])
 @pytest.mark.parametrize("loss", [md.cross_entropy, md.binary_cross_entropy])
 @pytest.mark.parametrize(

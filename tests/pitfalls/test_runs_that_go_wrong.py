@@ -30,6 +30,14 @@ def test_a_run_that_diverges_ends_on_its_last_good_weights(device, good_epochs, 
     assert md.fit(model, blobs(), **options).loss[0] < 3
 
 
+def test_a_weight_of_the_loss_goes_back_too():
+    model, scale = convnet(), md.Tensor(1.0, requires_grad=True)
+    options = {"optimizer": optim.SGD([*model.parameters(), scale], 1e38)}
+    with pytest.raises(FloatingPointError):
+        md.fit(model, blobs(), loss=lambda out, y: md.cross_entropy(out * scale, y), **options)
+    assert scale.item() == 1
+
+
 class Stream(md.data.Dataset):
     """Samples that cannot be looked through beforehand."""
 

@@ -60,6 +60,11 @@ def test_training_on_other_labels_or_a_new_head_teaches_another_task():
     assert model.task == "classification"
 
 
+def test_a_hinge_loss_is_no_regression():
+    model, _ = fitted(np.eye(2), [-1, 1], 1, 20, loss=lambda out, y: md.relu(1 - out * y).mean())
+    assert md.predict(model, np.eye(2)).labels.tolist() == [0, 1]
+
+
 def test_a_gate_on_the_input_does_not_make_a_classifier():
     class Gated(nn.Module):
         def __init__(self):
