@@ -1,5 +1,6 @@
 """The range and size of a model's inputs. Pictures on another scale give confident nonsense."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +57,7 @@ def check_scale(model: Module, expected: Expected, dataset: Dataset) -> None:
     theirs, ours, known = dataset.preprocessing, expected.preprocessing, expected.range
     # A part of a model has the whole's preprocessing, but may take features and not pictures.
     prepared = range_of(ours) if ours and ours.shape[2:] == dataset.shape[2:] else None
-    if any(isinstance(module, models.Normalize) for module in model.modules()):
+    if (ours or theirs) and any(isinstance(m, models.Normalize) for m in model.modules()):
         known = range_of(theirs) if theirs else prepared or known  # that layer reads the batch's
     elif ours and theirs and normalizing(ours) != normalizing(theirs):
         raise ValueError(
@@ -67,6 +68,8 @@ def check_scale(model: Module, expected: Expected, dataset: Dataset) -> None:
         return
     values = _some_values(dataset)
     if theirs and (given := _range(values)) and _within(given, range_of(theirs)):
+        if theirs == ours and _within(known, range_of(theirs)):
+            return
         values = _shades(theirs)  # however dark or pale these few are, they are on that scale
     if _other_scale(known, values, dataset.shape):
         how = "pass files, or prepare each with model.preprocessing(picture)"
@@ -104,7 +107,7 @@ def check_size(expected: Expected, dataset: Dataset) -> None:
 
 def _other_scale(known: Range, values: Array, shape: Shape) -> bool:
     """Room is left for noise, for pictures that are merely dark or pale, and for rare features."""
-    if np.prod(shape) < 2 or not any(known) or (given := _range(values)) is None:
+    if math.prod(shape) < 2 or not any(known) or (given := _range(values)) is None:
         return False
     (low, high), usual, reach = given, max(map(abs, known)), max(map(abs, given))
     if reach > 8 * max(usual, 1) and np.mean(abs(values) > 8 * usual) > 0.01:  # 0..255 for 0..1
@@ -112,8 +115,8 @@ def _other_scale(known: Range, values: Array, shape: Shape) -> bool:
     if low == high:
         return False
     if not _is_picture(shape):  # features vary in every way, so only this one slip is certain
-        bytes_ = _within(known, (0, 255)) and usual > 127 and np.prod(shape) >= 16
-        return bool(bytes_ and _within(given, (0, 1)) and (values % 1).any())
+        was_8_bit = _within(known, (0, 255)) and usual > 127 and math.prod(shape) >= 16
+        return bool(was_8_bit and _within(given, (0, 1)) and (values % 1).any())
     floor = known[0] - (known[1] - known[0]) / 4
     return bool(
         (usual >= 16 and reach <= min(usual / 16, 3))  # 0..1 for 0..255
@@ -148,4 +151,4 @@ def _within(inner: Range, outer: Range) -> bool:
 
 def _range(values: Array) -> Range | None:
     low, high = float(values.min(initial=np.inf)), float(values.max(initial=-np.inf))
-    return (low, high) if np.isfinite(high - low) else None
+    return (low, high) if math.isfinite(high - low) else None

@@ -65,9 +65,8 @@ def known_classes(model: Module, output: Tensor) -> list[Any] | None:
 
 def last_function(output: Tensor) -> str | None:
     """The softmax or sigmoid that the model ends with. One that weighs other values is a gate."""
-    return (
-        None if output.probabilities and output.probabilities.factors else function_behind(output)
-    )
+    trail = output.probabilities
+    return None if trail and trail.factors else function_behind(output)
 
 
 def choose_task(
@@ -177,7 +176,8 @@ def class_probabilities(task: str | None, output: Tensor) -> Array:
 
 def refuse_nan(values: Array, inputs: Any = None) -> None:
     """`argmax` would take NaN for the first class. `inputs` names the rows."""
-    for row in np.flatnonzero(np.isnan(values).reshape(len(values), -1).any(1))[:1]:
+    if (faults := np.isnan(values)).any():
+        row = np.argwhere(faults)[0, 0]
         raise FloatingPointError(
             f"the model's output is NaN for {inputs[row] if inputs else f'input {row}'}: check "
             "that the input is finite and scaled as in training, and that no weight is NaN"

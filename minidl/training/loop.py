@@ -76,12 +76,8 @@ def fit(
         loop.checkpoint = Checkpoint(checkpoint, run, loop.settings())
         loop.checkpoint.open(resume)
         reconsider_stop(run)
-        if (
-            not loss
-            and run.history.epochs
-            and lesson.objective.classes
-            and not run.history.accuracy
-        ):
+        had_no_classes = run.history.epochs and not run.history.accuracy
+        if had_no_classes and lesson.objective.classes and not loss:
             raise ValueError(f"{checkpoint} was not trained as a classifier: pass the loss it had")
     lesson.keep_on(model)
     try:

@@ -265,6 +265,12 @@ def test_dark_blank_and_noisy_pictures_are_on_the_same_scale():
     assert md.predict(line, [[1000.0]]).outputs.item() == pytest.approx(2000, rel=0.01)
 
 
+def test_pale_arrays_with_a_normalising_preprocessing_are_on_their_own_scale():
+    centred = data.Preprocessing(6, "L", transform=Normalize(0.5, 0.25))
+    pale, model = data.as_dataset(blobs(), preprocessing=centred), convnet()
+    assert md.fit(model, pale, validation=pale).val_loss == [md.evaluate(model, pale).loss]
+
+
 def test_a_table_s_model_refuses_a_picture_in_0_to_1(cli, tmp_path):
     make_table(tmp_path / "t.csv")
     make_folder(tmp_path / "pictures", count=1)
