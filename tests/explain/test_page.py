@@ -169,6 +169,7 @@ def test_the_command_shows_each_classs_heat_and_keeps_names_as_text(visit, tmp_p
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+@pytest.mark.slow
 def test_resnet18_fits_in_15_mb_and_every_layer_opens(visit, tmp_path):
     model = md.models.resnet18()
     path = explain.write_page(model, picture(224, 224, 3), tmp_path / "page.html")

@@ -85,6 +85,7 @@ def test_winograd(monkeypatch, size, tile, shape, filters, before, after, side):
 
 @pytest.mark.parametrize("algorithm", [direct, winograd])
 @pytest.mark.parametrize("shape, filters", [((1, 6, 5, 300), 530), ((9, 30, 30, 16), 17)])
+@pytest.mark.slow
 def test_sizes_beyond_one_block(algorithm, shape, filters):
     with guarding("end") as draw:
         checks.check_convolution(draw, algorithm, shape, filters, Window((3, 3)))

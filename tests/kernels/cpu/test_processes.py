@@ -10,6 +10,8 @@ import pytest
 
 import minidl_kernels
 
+pytestmark = pytest.mark.slow
+
 TRAIN_EVERYWHERE = """
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
