@@ -38,9 +38,9 @@ def run(args: argparse.Namespace) -> int:
         result = predict(model, rest, verbose=True)
     if result.outputs.ndim > 2:
         raise ValueError(f"{args.model} gives more than one answer for each image: use md.predict")
-    records = list(_records(result, several=model.task == "multilabel"))
+    records = _records(result, several=model.task == "multilabel")
     if args.json:
-        print(json.dumps(records, indent=2, allow_nan=False))
+        print(json.dumps(list(records), indent=2, allow_nan=False))
     else:
         (_print_csv if args.csv else _print_table)([row for r in records for row in _rows(r)])
     for problem in problems.values():

@@ -4,7 +4,6 @@ Stretching a map over the whole picture is right only if every layer is padded e
 step gets a placement: the 3x3 matrix that takes its (row, column, 1) to the picture's.
 """
 
-import copy
 import math
 from typing import Any
 
@@ -15,7 +14,7 @@ from minidl.explain.trace import Step, Trace
 from minidl.ops.convolution import Conv2d
 from minidl.ops.pooling import AvgPool2d, MaxPool2d
 from minidl.ops.shaping import Pad
-from minidl_kernels import Array, Pair, get_backend
+from minidl_kernels import Array, Pair
 
 WINDOWED = Conv2d, MaxPool2d, AvgPool2d
 
@@ -46,10 +45,8 @@ def _onto(source: Step, step: Step) -> Array:
 
 def _moved(source: Step, step: Step) -> Array:
     """Slices, flips and transposes: move each cell's coordinates, and see where they land."""
-    mover, shape = copy.copy(step.op), source.value.shape
-    mover.backend = get_backend("reference")
-    coordinates = np.broadcast_to(np.indices(shape[1:3])[:, None, ..., None], (2, *shape))
-    before = np.stack([mover.forward(c)[0].mean(2).ravel() for c in coordinates], 1)
+    coordinates = np.indices(source.value.shape[1:3])[..., None]
+    before = np.stack([step.rearrange(c)[0].mean(2).ravel() for c in coordinates], 1)
     after = np.indices(step.value.shape[1:3]).reshape(2, -1).T
     fitted = np.linalg.lstsq(np.column_stack([after, np.ones(len(after))]), before)[0].T
     matrix = np.vstack([fitted, [0, 0, 1]])

@@ -5,7 +5,6 @@ those of the values that it reads. A box is kept as (top, left, -bottom, -right)
 boxes is taking a minimum, and infinity is no box at all. The channels of a pixel share one.
 """
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -28,7 +27,7 @@ from minidl.ops.shaping import Concatenate, Pad
 from minidl.ops.windows import pair
 from minidl.plots.canvas import ORANGE
 from minidl.plots.pictures import draw
-from minidl_kernels import Array, Pair, get_backend
+from minidl_kernels import Array, Pair
 from minidl_kernels.reference.convolution import gather
 
 if TYPE_CHECKING:
@@ -116,9 +115,7 @@ def _through(step: Step, given: list[Array]) -> Array:
         if _stays_in_place(op, ndim):
             return reduce(np.minimum, given)
     if op.rearranges and ndim and not isinstance(op, operators.Move):
-        mover, shape = copy.copy(op), step.sources[0].value.shape
-        mover.backend = get_backend("reference")
-        moved = [mover.forward(np.broadcast_to(edge, shape)) for edge in first]
+        moved = map(step.rearrange, first)
         return np.stack([edge.min(-1, keepdims=True, initial=np.inf) for edge in moved])
     return _joined(given).reshape(4, *[1] * max(ndim, 1))  # an unknown op may read anything
 

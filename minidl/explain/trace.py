@@ -16,7 +16,7 @@ from minidl.nn import Module, Sequential, observe
 from minidl.nn.layers import Layer
 from minidl.tasks import width
 from minidl.tensor import Tensor, apply, arrays_of
-from minidl_kernels import Array
+from minidl_kernels import Array, get_backend
 
 Target = int | str | None  # a class's number or name; None for the predicted one
 
@@ -34,6 +34,13 @@ class Step:
     @property
     def is_map(self) -> bool:
         return self.value.ndim == 4
+
+    def rearrange(self, values: Array) -> Array:
+        """Move other values, one for each of its input's, as this step moves its own."""
+        mover = copy.copy(self.op)
+        mover.backend = get_backend("reference")
+        moved: Array = mover.forward(np.broadcast_to(values, self.sources[0].value.shape))
+        return moved
 
 
 @contextmanager
