@@ -1,25 +1,37 @@
 """minidl: a small, readable and fast deep-learning engine for convolutional networks."""
 
-from minidl import data, explain, models, nn, optim, plots, training
-from minidl.autograd import no_grad
-from minidl.capturing import capture
-from minidl.devices import set_threads, use_backend
+from minidl import accel, data, explain, models, nn, optim, plots, training
+from minidl.accel import fusion
+from minidl.accel.capturing import capture
+from minidl.core import hooks
+from minidl.core.graph import no_grad
+from minidl.core.tensor import Tensor
+from minidl.dlpack import from_dlpack
 from minidl.errors import CaptureError, ShapeError
-from minidl.exchange import from_dlpack
-from minidl.function import Function
+from minidl.explain.drawing import keep_small_values
 from minidl.gradcheck import gradcheck
-from minidl.ops.activations import log_softmax, relu, sigmoid, softmax, tanh
-from minidl.ops.convolution import col2im, conv2d, im2col
+from minidl.ops import probabilities
+from minidl.ops.activations import relu, sigmoid, tanh
+from minidl.ops.convolution import conv2d
 from minidl.ops.dense import dense
 from minidl.ops.dropout import dropout
+from minidl.ops.function import Function
+from minidl.ops.im2col import col2im, im2col
 from minidl.ops.losses import binary_cross_entropy, cross_entropy, mse
 from minidl.ops.normalization import batch_norm
 from minidl.ops.pooling import avg_pool2d, max_pool2d
 from minidl.ops.shaping import concatenate, flatten, pad, stack
-from minidl.randomness import seed
+from minidl.ops.softmax import log_softmax, softmax
+from minidl.runtime.devices import set_backend, set_threads, use_backend
+from minidl.runtime.randomness import seed
 from minidl.saving import load, save
-from minidl.tensor import Tensor
 from minidl.training import evaluate, fit, predict, profile, summary
+
+# All that every op passes through. Fusion is innermost, since it may put the op off.
+if accel.enabled:
+    hooks.install(fusion.fuse)
+hooks.install(probabilities.track)
+hooks.install(keep_small_values)
 
 __all__ = [
     "CaptureError",
@@ -59,6 +71,7 @@ __all__ = [
     "relu",
     "save",
     "seed",
+    "set_backend",
     "set_threads",
     "sigmoid",
     "softmax",

@@ -17,13 +17,13 @@ class CaptureError(RuntimeError):
     """A step does something that a replay could not repeat."""
 
 
-class Foreign:
-    """An attribute that another framework has. Setting it would otherwise do nothing, silently."""
+class RenamedAttribute:
+    """Another framework's name for something. Setting it would otherwise silently do nothing."""
 
     def __init__(self, advice: str) -> None:
         self.advice = advice
 
-    def __get__(self, owner: object, _: object = None) -> "Foreign":
+    def __get__(self, owner: object, _: object = None) -> "RenamedAttribute":
         if owner is None:  # read from the class, as help() does
             return self
         raise AttributeError(self.advice)

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from minidl import autograd, randomness
+from minidl.core import graph
+from minidl.core.tensor import Tensor
 from minidl.nn import Module
-from minidl.tensor import Tensor
+from minidl.runtime import randomness
+from minidl.runtime.storage import materialize
 from minidl_kernels import Array
 
 
@@ -45,7 +47,7 @@ def gradcheck(
 
     chance = np.random.default_rng(0)
     try:
-        with autograd.recording(True):
+        with graph.set_grad_enabled(True):
             output = run()
         if not isinstance(output, Tensor):
             raise TypeError(f"the function must return a tensor, not {type(output).__name__}")
@@ -79,8 +81,8 @@ def _gradients(output: Tensor, weights: Array) -> dict[Any, Array]:
     if output.node is None:
         return {}
     backend = output.backend
-    walk = autograd.walk(output.node, backend.upload(weights, output.dtype))
-    return {node: backend.download(autograd.computed(grad)) for node, grad in walk if node.is_leaf}
+    pairs = graph.backward(output.node, backend.upload(weights, output.dtype))
+    return {node: backend.download(materialize(grad)) for node, grad in pairs if node.is_leaf}
 
 
 def _slope(
@@ -91,7 +93,7 @@ def _slope(
         values = original.copy()
         values[index] += nudge
         tensor.assign(values)
-        with autograd.no_grad():
+        with graph.no_grad():
             outputs.append(run().numpy())
     tensor.assign(original)
     return float(np.sum((outputs[0] - outputs[1]) * weights) / (2 * eps))

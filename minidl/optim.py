@@ -1,47 +1,46 @@
-"""Optimizers. Each is some state for every weight, and one rule that updates both.
+"""Optimizers. Each is some named state for every weight, and one rule that updates both."""
 
-A rule is a formula, `(weight, grad, *state, *settings) -> (weight, *state)`, which the back end
-applies to whole arrays or compiles into a single pass.
-"""
-
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from minidl import replays
-from minidl.errors import Foreign, ShapeError
-from minidl.ops import fusion
-from minidl.tensor import Tensor, adopt, as_tensor
-from minidl_kernels import Array, Backend, Formula, Update
+from minidl.checks import check_range
+from minidl.core.graph import Op
+from minidl.core.tensor import Tensor, apply, as_tensor
+from minidl.errors import RenamedAttribute, ShapeError
+from minidl.runtime.purity import pure
+from minidl.runtime.rules import check_rule
+from minidl_kernels import Array, Formula
+
+Params = Iterable[Tensor]
 
 
-class Optimizer(ABC):
+class Optimizer:
+    """Subclass it with `initial_state`, and a static `rule(w, grad, *state, *settings)`.
+
+    The rule works on whole arrays, and returns the new weight and then the new state.
+    """
+
     rule: Formula
-    initial_state: tuple[float, ...]
-    learning_rate = Foreign("the learning rate is called lr")
+    initial_state: Mapping[str, float] = {}
+    learning_rate = RenamedAttribute("the learning rate is called lr")
 
-    def __init__(self, params: Iterable[Tensor], lr: float) -> None:
+    def __init__(self, params: Params, lr: float, **settings: Any) -> None:
         self.params = list({id(p): p for p in params}.values())
         if not self.params or not all(map(_is_weight, self.params)):
             raise ValueError(
                 "an optimizer needs float leaf tensors to train, as model.parameters() gives"
             )
-        _check(math.inf, lr=lr)
+        check_range(lr=lr)
         self.lr = lr
+        vars(self).update(check_rule(self).with_defaults(settings))
         self.reset()
 
     def reset(self) -> None:
         """Forget the steps so far, and with them any momentum."""
         self.steps = [0] * len(self.params)  # frozen weights fall behind
-        self.state: list[list[Tensor]] = [[] for _ in self.params]
-
-    @abstractmethod
-    def settings(self, step: int) -> tuple[float, ...]:
-        """The rule's last arguments, for a weight's update number `step`, counted from 1."""
+        self.state: list[dict[str, Tensor]] = [{} for _ in self.params]
 
     def zero_grad(self) -> None:
         """Forget the gradients, which `backward` would otherwise add to."""
@@ -50,113 +49,124 @@ class Optimizer(ABC):
 
     def step(self) -> None:
         """Update every weight that has a gradient."""
-        replays.note(self, "consulted")
-        replays.every_time(lambda: _check(math.inf, lr=self.lr))
-        groups: dict[tuple[Backend, Any], dict[int, Update]] = {}  # a back end takes each at once
-        for index, param in enumerate(self.params):
-            if param.grad is not None:
-                group = groups.setdefault((param.backend, param.dtype), {})
-                group[index] = self._prepare(index, param)
-        for (backend, _), group in groups.items():
-            shape, advance = (len(group), len(self.settings(1))), partial(self._advance, [*group])
-            settings = replays.fresh(backend, shape, np.float64, advance, late=True)
-            backend.update_all(self.rule, list(group.values()), settings)
-            for index, update in group.items():
-                self.params[index].replace(update.weight)
+        apply(Step(self))
 
-    def _prepare(self, index: int, param: Tensor) -> Update:
-        grad = as_tensor(param.grad, like=param).to(param.device, dtype=param.dtype)
-        if grad.shape != param.shape:
-            raise ShapeError(
-                f"a weight of shape {param.shape} has a gradient of shape {grad.shape}"
-            )
-        return Update(param.own_storage(), fusion.unmultiplied(grad), self._state(index, param))
+    def settings(self, step: int) -> tuple[float, ...]:
+        """The rule's last arguments, for a weight's update number `step`, counted from 1."""
+        return self.by_name(step=step)
 
-    def _advance(self, indices: list[int]) -> Array:
-        """Count a step for these weights, and give a row of settings for each."""
-        rows = []
-        for index in indices:
-            self.steps[index] += 1
-            rows.append(self.settings(self.steps[index]))
-        return np.array(rows, np.float64)
+    def by_name(self, **derived: float) -> tuple[float, ...]:
+        """The settings that the rule names: from `derived`, or else the optimizer's attributes."""
+        names = check_rule(self).settings
+        return tuple([derived[name] if name in derived else getattr(self, name) for name in names])
 
-    def _state(self, index: int, param: Tensor) -> list[Array]:
-        """Made on first use, and kept with the weight if that moves to another device."""
-        shape, device, dtype = param.shape, param.device, param.dtype
-        state = self.state[index] or [
-            adopt(param.backend.full(shape, value, dtype), device) for value in self.initial_state
-        ]
-        if [slot.shape for slot in state] != [shape] * len(self.initial_state):
-            raise ShapeError(f"the optimizer's state does not fit a weight of shape {shape}")
-        self.state[index] = state = [slot.to(device, dtype=dtype) for slot in state]
-        return [slot.own_storage() for slot in state]
+    def next_settings(self, index: int) -> list[float]:
+        """Count one more update of this weight, and give the settings for it."""
+        self.steps[index] += 1
+        return [*map(float, self.settings(self.steps[index]))]
+
+    def __repr__(self) -> str:
+        hidden = "params", "steps", "state", "rule", "initial_state"
+        shown = ", ".join(f"{k}={v!r}" for k, v in vars(self).items() if k not in hidden)
+        size = sum(param.size for param in self.params)
+        return f"<{type(self).__name__}({shown}): {size:,} weights, {max(self.steps):,} steps>"
+
+
+class Step(Op):
+    """An optimizer's step. It has no result, but as an op it too passes through the hook."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        check_range(lr=optimizer.lr)
+        self.optimizer, self.rule = optimizer, check_rule(optimizer).formula
+        self.due = {i: p for i, p in enumerate(optimizer.params) if p.grad is not None}
+        self.grads = {i: _gradient_of(param) for i, param in self.due.items()}
+
+    def forward(self) -> Array:
+        for index, param in self.due.items():
+            w, grad, state = param.writable_array(), self.grads[index].array, self.state(index)
+            # In place: w, *state = rule(w, grad, *state, *settings)
+            param.backend.update(self.rule, w, grad, state, self.optimizer.next_settings(index))
+            param.replace(w)
+        return np.empty(0)
+
+    def state(self, index: int) -> list[Array]:
+        """A weight's state is made on first use, and follows it to another device or type."""
+        param, state = self.due[index], self.optimizer.state[index]
+        shape, dtype = param.shape, param.dtype
+        for name, value in self.optimizer.initial_state.items():
+            if name not in state:
+                state[name] = Tensor.wrap(param.backend.full(shape, value, dtype), param.device)
+            if state[name].shape != shape:
+                raise ShapeError(f"the optimizer's state does not fit a weight of shape {shape}")
+            state[name] = state[name].to(param.device, dtype=dtype)
+        return [state[name].writable_array() for name in self.optimizer.initial_state]
+
+
+def _gradient_of(param: Tensor) -> Tensor:
+    """A user may have set `grad` to any array."""
+    grad = as_tensor(param.grad, like=param).to(param.device, dtype=param.dtype)
+    if grad.shape != param.shape:
+        raise ShapeError(f"a weight of shape {param.shape} has a gradient of shape {grad.shape}")
+    return grad
 
 
 def _is_weight(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_leaf and value.dtype.kind == "f"
 
 
-def _check(limit: float, **values: float) -> None:
-    for name, value in values.items():
-        if not 0 <= value < limit:
-            raise ValueError(f"{name} must be at least 0 and less than {limit}, not {value}")
-
-
-def sgd(w: Any, grad: Any, lr: Any, decay: Any) -> Any:
-    return (w - lr * (grad + decay * w),)
-
-
-def sgd_momentum(w: Any, grad: Any, velocity: Any, lr: Any, decay: Any, momentum: Any) -> Any:
-    velocity = momentum * velocity + grad + decay * w
-    return w - lr * velocity, velocity
-
-
-def sgd_nesterov(w: Any, grad: Any, velocity: Any, lr: Any, decay: Any, momentum: Any) -> Any:
-    grad = grad + decay * w
-    velocity = momentum * velocity + grad
-    return w - lr * (grad + momentum * velocity), velocity
-
-
+@pure
 class SGD(Optimizer):
     """velocity = momentum * velocity + grad;  w -= lr * velocity"""
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float = 0.01,
         *,
         momentum: float = 0,
         nesterov: bool = False,
         weight_decay: float = 0,
     ) -> None:
-        super().__init__(params, lr)
-        _check(math.inf, momentum=momentum, weight_decay=weight_decay)
+        check_range(momentum=momentum, weight_decay=weight_decay)
         if nesterov and not momentum:
             raise ValueError("nesterov needs a momentum above 0")
-        self.momentum, self.weight_decay = momentum, weight_decay
-        self.rule = sgd_nesterov if nesterov else sgd_momentum if momentum else sgd
-        self.initial_state = (0,) if momentum else ()
+        self.initial_state = {"velocity": 0} if momentum else {}
+        self.rule = self._nesterov if nesterov else self._momentum if momentum else self._plain
+        super().__init__(params, lr)
+        self.momentum, self.nesterov, self.weight_decay = momentum, nesterov, weight_decay
 
-    def settings(self, step: int) -> tuple[float, ...]:
-        return (self.lr, self.weight_decay, *([self.momentum] if self.initial_state else []))
+    @staticmethod
+    def _plain(w: Any, grad: Any, lr: Any, weight_decay: Any) -> Any:
+        return w - lr * (grad + weight_decay * w)
+
+    @staticmethod
+    def _momentum(
+        w: Any, grad: Any, velocity: Any, lr: Any, weight_decay: Any, momentum: Any
+    ) -> Any:
+        velocity = momentum * velocity + grad + weight_decay * w
+        return w - lr * velocity, velocity
+
+    @staticmethod
+    def _nesterov(
+        w: Any, grad: Any, velocity: Any, lr: Any, weight_decay: Any, momentum: Any
+    ) -> Any:
+        grad = grad + weight_decay * w
+        velocity = momentum * velocity + grad
+        return w - lr * (grad + momentum * velocity), velocity
 
 
-def adam(w: Any, grad: Any, mean: Any, square: Any, *settings: Any) -> Any:
-    lr, decay, rate1, rate2, unbias, eps = settings
-    grad = grad + decay * w
-    mean = mean + rate1 * (grad - mean)
-    square = square + rate2 * (grad * grad - square)
-    return w - lr * mean / (np.sqrt(square) * unbias + eps), mean, square
-
-
+@pure
 class Adam(Optimizer):
-    """w -= lr * mean(grad) / (sqrt(mean(grad**2)) + eps), with means that decay by `betas`"""
+    """w -= lr * mean(grad) / (sqrt(mean(grad**2)) + eps), with means that decay by `betas`
 
-    initial_state = (0, 0)
+    Kingma and Ba, 2014.
+    """
+
+    initial_state = {"mean": 0, "square": 0}
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float = 1e-3,
         *,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -164,70 +174,88 @@ class Adam(Optimizer):
         weight_decay: float = 0,
     ) -> None:
         super().__init__(params, lr)
-        _check(1, beta1=betas[0], beta2=betas[1])
-        _check(math.inf, eps=eps, weight_decay=weight_decay)
-        self.rule, self.betas, self.eps, self.weight_decay = adam, betas, eps, weight_decay
+        check_range(1, beta1=betas[0], beta2=betas[1])
+        check_range(eps=eps, weight_decay=weight_decay)
+        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
+
+    @staticmethod
+    def rule(
+        w: Any, grad: Any, mean: Any, square: Any,
+        lr: Any, weight_decay: Any, rate1: Any, rate2: Any, unbias: Any, eps: Any,
+    ) -> Any:  # fmt: skip
+        grad = grad + weight_decay * w
+        mean = mean + rate1 * (grad - mean)
+        square = square + rate2 * (grad * grad - square)
+        return w - lr * mean / (np.sqrt(square) * unbias + eps), mean, square
 
     def settings(self, step: int) -> tuple[float, ...]:
         beta1, beta2 = self.betas
         # Both means start at 0, so early on they are too small by a factor of 1 - beta**step.
         lr, unbias = self.lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
-        return lr, self.weight_decay, 1 - beta1, 1 - beta2, unbias, self.eps
+        return self.by_name(lr=lr, rate1=1 - beta1, rate2=1 - beta2, unbias=unbias)
 
 
-def rmsprop(w: Any, grad: Any, square: Any, lr: Any, rate: Any, eps: Any) -> Any:
-    square = square + rate * (grad * grad - square)
-    return w - lr * grad / (np.sqrt(square) + eps), square
-
-
+@pure
 class RMSprop(Optimizer):
-    """w -= lr * grad / (sqrt(mean(grad**2)) + eps), with a mean that decays by `rho`"""
+    """w -= lr * grad / (sqrt(mean(grad**2)) + eps), with a mean that decays by `rho`
 
-    initial_state = (0,)
+    Tieleman and Hinton, 2012.
+    """
 
-    def __init__(
-        self, params: Iterable[Tensor], lr: float = 1e-3, *, rho: float = 0.9, eps: float = 1e-7
-    ) -> None:
+    initial_state = {"square": 0}
+
+    def __init__(self, params: Params, lr: float = 1e-3, *, rho: float = 0.9, eps: float = 1e-7):
         super().__init__(params, lr)
-        _check(1, rho=rho)
-        _check(math.inf, eps=eps)
-        self.rule, self.rho, self.eps = rmsprop, rho, eps
+        check_range(1, rho=rho)
+        check_range(eps=eps)
+        self.rho, self.eps = rho, eps
+
+    @staticmethod
+    def rule(w: Any, grad: Any, square: Any, lr: Any, rate: Any, eps: Any) -> Any:
+        square = square + rate * (grad * grad - square)
+        return w - lr * grad / (np.sqrt(square) + eps), square
 
     def settings(self, step: int) -> tuple[float, ...]:
-        return self.lr, 1 - self.rho, self.eps
+        return self.by_name(rate=1 - self.rho)
 
 
-def rprop(w: Any, grad: Any, previous: Any, size: Any, *settings: Any) -> Any:
-    scale, shrink, grow, smallest, largest = settings
-    agreement = np.sign(grad) * previous
-    size = np.where(agreement > 0, size * grow, np.where(agreement < 0, size * shrink, size))
-    size = np.minimum(np.maximum(size, smallest), largest)
-    direction = np.where(agreement < 0, 0, np.sign(grad))  # after overshooting, wait a step
-    return w - scale * direction * size, direction, size
-
-
+@pure
 class Rprop(Optimizer):
     """w -= size * sign(grad), where each weight's size grows while its gradient keeps its sign
 
-    Sizes start at `lr`, change by `etas` and stay within `step_sizes`. Changing `lr` later scales
-    every step in proportion. It is meant for full batches.
+    Riedmiller and Braun, 1993. Sizes start at `lr`, change by `etas` and stay within `step_sizes`.
+    Changing `lr` later scales every step in proportion. It is meant for full batches.
     """
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float = 0.1,
         *,
         etas: tuple[float, float] = (0.5, 1.2),
         step_sizes: tuple[float, float] = (1e-6, 50),
     ) -> None:
+        self.initial_state = {"direction": 0, "size": lr}
         super().__init__(params, lr)
         if not (lr > 0 and 0 < etas[0] < 1 < etas[1] and 0 <= step_sizes[0] <= step_sizes[1]):
             raise ValueError(
                 f"Rprop needs lr above 0, etas on either side of 1 and step_sizes in order, "
                 f"not {lr}, {etas} and {step_sizes}"
             )
-        self.rule, self.initial_state, self.etas, self.step_sizes = rprop, (0, lr), etas, step_sizes
+        self.etas, self.step_sizes = etas, step_sizes
+
+    @staticmethod
+    def rule(
+        w: Any, grad: Any, direction: Any, size: Any,
+        scale: Any, shrink: Any, grow: Any, least: Any, most: Any,
+    ) -> Any:  # fmt: skip
+        agreement = np.sign(grad) * direction
+        size = np.where(agreement > 0, size * grow, np.where(agreement < 0, size * shrink, size))
+        size = np.minimum(np.maximum(size, least), most)
+        direction = np.where(agreement < 0, 0, np.sign(grad))  # after overshooting, wait a step
+        return w - scale * direction * size, direction, size
 
     def settings(self, step: int) -> tuple[float, ...]:
-        return self.lr / self.initial_state[1], *self.etas, *self.step_sizes
+        (shrink, grow), (least, most) = self.etas, self.step_sizes
+        scale = self.lr / self.initial_state["size"]
+        return self.by_name(scale=scale, shrink=shrink, grow=grow, least=least, most=most)

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from minidl.core.tensor import Tensor
 from minidl.data import Dataset
 from minidl.nn import Module, observe
-from minidl.ops.activations import sigmoid, softmax
+from minidl.ops.activations import sigmoid
 from minidl.ops.losses import are_distributions, binary_cross_entropy, cross_entropy, mse
-from minidl.probabilities import function_behind
-from minidl.tensor import Tensor
+from minidl.ops.probabilities import probability_function
+from minidl.ops.softmax import softmax
 from minidl_kernels import Array
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -66,7 +67,7 @@ def known_classes(model: Module, output: Tensor) -> list[Any] | None:
 def last_function(output: Tensor) -> str | None:
     """The softmax or sigmoid that the model ends with. One that weighs other values is a gate."""
     trail = output.probabilities
-    return None if trail and trail.factors else function_behind(output)
+    return None if trail and trail.factors else probability_function(output)
 
 
 def choose_task(
@@ -165,7 +166,7 @@ def _refuse_smoothed(labels: Array) -> None:
 
 def class_probabilities(task: str | None, output: Tensor) -> Array:
     """A column for each class, on the output's device."""
-    if function_behind(output) is None:
+    if probability_function(output) is None:
         separate = width(output) == 1 or task in ("multilabel", "one_vs_rest")
         output = sigmoid(output) if separate else softmax(output)
     if width(output) > 1:

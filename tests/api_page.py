@@ -32,9 +32,19 @@ MODULES = {
     "md.explain": "explain.md",
 }
 # What the engine's parts call on each other.
-INTERNAL = {"array", "backend", "own_storage", "replace", "output_shape", "weight_shape", "apply"}
-INTERNAL |= {"finish", "append", "members", "arguments", "create", "parameter"}
-INTERNAL |= {"is_shared", "home", "Data", "RandomTransform"}
+INTERNAL = {
+    "array",
+    "backend",
+    "writable_array",
+    "replace",
+    "output_shape",
+    "weight_shape",
+    "apply",
+}
+INTERNAL |= {"finish", "append", "members", "arguments", "create", "initial", "assemble", "wrap"}
+INTERNAL |= {"is_shared", "static_buffer", "store", "conform", "describe", "child_names", "rule"}
+INTERNAL |= {"tensor_shapes", "window_on", "init", "next_settings", "Step", "Data"}
+INTERNAL |= {"RandomTransform"}
 
 
 def public(module):

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl import capturing, nn, optim
+from minidl import nn, optim
+from minidl.accel import capturing
 from minidl_kernels.cuda import graphs
 from tests.arrays import normal
 
@@ -47,7 +48,7 @@ class Trainer:
         self.kept += [self.step(images(n), np.roll(labels, n, 0)) for n in range(count)]
 
     def outcome(self):
-        state = [slot for slots in self.optimizer.state for slot in slots]
+        state = [slot for slots in self.optimizer.state for slot in slots.values()]
         tensors = [*self.kept, *self.model.state().values(), *state]
         return [*(tensor.numpy() for tensor in tensors), self.optimizer.steps]
 
@@ -106,8 +107,9 @@ def snapshot_then_assign(trainer):
 
 
 def new_state(trainer):
-    trainer.kept += trainer.optimizer.state[0]
-    trainer.optimizer.state = [[slot * 0 for slot in slots] for slots in trainer.optimizer.state]
+    old = trainer.optimizer.state
+    trainer.kept += old[0].values()
+    trainer.optimizer.state = [{name: slot * 0 for name, slot in slots.items()} for slots in old]
 
 
 CHANGES = {

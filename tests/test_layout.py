@@ -21,14 +21,13 @@ KERNELS = [
     "lab",
 ]
 ENGINE = [
-    "errors randomness devices files",
-    "autograd replays",
-    "storage operators",
-    "numpy_calls probabilities",
-    "tensor",
-    "ops function exchange",
+    "errors files terminal",
+    "checks",
+    "runtime",
+    "core",
+    "ops dlpack",
     "nn optim data plots",
-    "models gradcheck capturing",
+    "accel models gradcheck",
     "tasks scales",
     "saving",
     "training",
@@ -143,7 +142,8 @@ def test_imports_point_down(package):
 @pytest.mark.parametrize(
     ("part", "source"),
     [
-        ("minidl.autograd", "from minidl.tensor import Tensor"),
+        ("minidl.runtime", "from minidl.core.tensor import Tensor"),
+        ("minidl.optim", "from minidl.accel import fusion"),
         ("minidl.ops", "def late():\n    from minidl import nn"),
         ("minidl.ops", "from ..nn import Module"),
         ("minidl.nn", "import minidl as md"),
@@ -172,9 +172,9 @@ def test_examples_use_only_public_names():
 @pytest.mark.parametrize(
     "source",
     [
-        "from minidl.ops import fusion",
+        "from minidl.accel import fusion",
         "import minidl_kernels",
-        "import minidl as md; md.autograd",
+        "import minidl as md; md.core",
         "from minidl import nn; nn.layers",
         "x._value",
     ],

@@ -57,7 +57,7 @@ def test_state_never_becomes_subnormal(device, make):
     w.grad = w.grad * 0
     for step in range(2000):
         optimizer.step()
-        for slot in optimizer.state[0] if step % 20 == 19 else []:
+        for slot in optimizer.state[0].values() if step % 20 == 19 else []:
             assert not ((slot.numpy() != 0) & (abs(slot.numpy()) < tiny)).any()
     assert np.isfinite(w.numpy()).all()
 

@@ -132,9 +132,9 @@ def trainer(model: nn.Module, network: Network, optimizer: Any = None) -> Callab
 
 def start_over(optimizer: Any) -> None:
     optimizer.steps = [0] * len(optimizer.steps)
-    for slots in optimizer.state:
-        for slot, value in zip(slots, optimizer.initial_state):
-            slot.assign(np.full(slot.shape, value, slot.dtype))
+    for state in optimizer.state:
+        for name, tensor in state.items():
+            tensor.assign(np.full(tensor.shape, optimizer.initial_state[name], tensor.dtype))
 
 
 def reader(settings: Settings) -> Callable[[md.Tensor], Any]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from minidl.training.tables import printable
+from minidl.terminal import printable
 
 COMMANDS = {
     "demo": "train a small CNN on the images that come with minidl",

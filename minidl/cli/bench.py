@@ -10,18 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from minidl import models, nn, plots
+from minidl import nn, plots
 from minidl.cli.options import add_device, natural, positive
-from minidl.devices import backend_for, use_backend
 from minidl.files import check_writable
+from minidl.models.registry import READY_MADE
 from minidl.nn.module import observe
-from minidl.ops.windows import window_over
-from minidl.training.tables import printable
+from minidl.runtime.devices import backend_for, use_backend
+from minidl.terminal import printable
 from minidl_kernels import Shape
 from minidl_kernels.lab import ladder, measure, roofline
 from minidl_kernels.lab.problem import Problem
 
-NETWORKS = {"lenet": models.lenet, "small_cnn": models.small_cnn, "resnet18": models.resnet18}
 DEFAULTS: dict[str, Any] = {"input": (28, 28, 64), "filters": 64, "size": (3, 3)}
 OPTIONS = ("stride", "padding", "dilation", "groups")
 COLUMNS = ("compile s", "median ms", "spread", "GFLOP/s", "of peak", "scratch MB", "error")
@@ -33,7 +32,7 @@ def lengths(text: str) -> Shape:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
-    option("network", nargs="?", choices=NETWORKS, help="time each of its convolutions")
+    option("network", nargs="?", choices=READY_MADE, help="time each of its convolutions")
     option("--batch", type=positive, default=8, help="default: 8")
     option("--input", type=lengths, metavar="HxWxC", help="default: 28x28x64, or the network's")
     option("--filters", type=positive, help="default: 64")
@@ -58,7 +57,7 @@ def convolutions(model: nn.Module, batch: int) -> dict[Problem, list[str]]:
     def note(layer: nn.Module, inputs: tuple[Any, ...], forward: Any) -> Any:
         if isinstance(layer, nn.Conv2D):
             shape, size = (batch, *inputs[0].shape[1:]), layer.kernel_size
-            window = window_over(shape, size, layer.stride, layer.padding, layer.dilation)
+            window = layer.window_on(shape)
             options = window.stride[0], window.before[0], window.dilation[0], layer.groups
             found.setdefault(Problem(shape, layer.filters, size, *options), []).append(names[layer])
         return forward(*inputs)
@@ -79,7 +78,7 @@ def problems(args: argparse.Namespace) -> dict[Problem, list[str]]:
     if clash := [name for name in given if name != "input"]:
         raise ValueError(f"{args.network} sets its own --{clash[0]}: leave out one or the other")
     options: dict[str, Any] = {"input_shape": args.input} if args.input else {}
-    return convolutions(NETWORKS[args.network](**options), args.batch)  # type: ignore[operator]
+    return convolutions(READY_MADE[args.network].build(**options), args.batch)
 
 
 def chosen_rungs(args: argparse.Namespace) -> dict[str, ladder.Rung]:

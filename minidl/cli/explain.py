@@ -5,7 +5,7 @@ import argparse
 from minidl.cli.options import path, positive
 from minidl.explain import write_page
 from minidl.saving import load
-from minidl.training.tables import printable
+from minidl.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import argparse
 import platform
 from importlib.metadata import version
 
-from minidl.devices import DEVICES, backend_for
-from minidl.training.tables import format_table
+from minidl.runtime.devices import DEVICES, backend_for
+from minidl.terminal import format_table
 
 PACKAGES = ("minidl", "numpy", "llvmlite", "pillow")
 

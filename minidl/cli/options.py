@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from minidl.devices import DEVICES
+from minidl.runtime.devices import DEVICES
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

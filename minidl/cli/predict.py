@@ -10,9 +10,9 @@ from typing import Any
 from minidl.cli.options import add_device, path
 from minidl.data.batching import UnreadablePictures
 from minidl.saving import load
+from minidl.terminal import format_table, printable
 from minidl.training import Prediction, predict
 from minidl.training.prediction import as_inputs
-from minidl.training.tables import format_table, printable
 
 Record = dict[str, Any]
 

@@ -5,8 +5,8 @@ import argparse
 from minidl import scales
 from minidl.cli.options import path
 from minidl.saving import load
+from minidl.terminal import printable
 from minidl.training import summary
-from minidl.training.tables import printable
 
 MAX_CLASSES = 50  # named in the output
 

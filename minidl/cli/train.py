@@ -9,14 +9,15 @@ from functools import partial
 from pathlib import Path
 
 from minidl.cli.options import add_device, add_seed, path, positive
+from minidl.cli.recipe import FOR_PHOTOS, FROM_SCRATCH, Options, Recipe
+from minidl.models.registry import READY_MADE
 from minidl.saving import save
 from minidl.saving.files import check_destination
+from minidl.terminal import format_table, printable
 from minidl.training.callbacks import Callback, Run
 from minidl.training.history import History
 from minidl.training.loop import INTERRUPTED
 from minidl.training.progress import Interrupts
-from minidl.training.recipe import PHOTO_SIZES, Options, Recipe
-from minidl.training.tables import format_table, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", type=path, metavar="FOLDER_OR_CSV", help="a folder per class, or a pixel table")
     add("-o", "--output", type=path, required=True, metavar="MODEL", help="the file to write")
     add("--overwrite", action="store_true", help="replace MODEL if it exists")
-    add("--model", choices=PHOTO_SIZES, help="default: resnet18 for photos, otherwise small_cnn")
+    add(
+        "--model",
+        choices=READY_MADE,
+        help=f"default: {FOR_PHOTOS} for photos, otherwise {FROM_SCRATCH}",
+    )
     group = parser.add_mutually_exclusive_group()
     start = partial(group.add_argument, dest="pretrained", action="store_const")
     start("--pretrained", const=True, help="a new head on frozen ImageNet weights")

@@ -9,11 +9,11 @@ from itertools import chain
 
 import numpy as np
 
-from minidl import randomness
+from minidl.core.tensor import Tensor
 from minidl.data import resident
 from minidl.data.dataset import ArrayDataset, Data, Dataset, as_dataset
 from minidl.data.pixels import Array
-from minidl.tensor import Tensor, adopt
+from minidl.runtime import randomness
 from minidl_kernels import buffers, threads
 
 MOST_NAMED = 20  # bad files in one message
@@ -62,18 +62,18 @@ class Batches:
             x = next(inputs)
             x = x if self.device is None else x.to(self.device)
             x.preprocessing = dataset.preprocessing  # a pretrained model must not normalise again
-            yield x, adopt(dataset.labels[group])
+            yield x, Tensor.wrap(dataset.labels[group])
             del x  # so that the buffer can hold a later batch
 
     def _inputs(self, groups: list[Array], key: int) -> Iterator[Tensor]:
         dataset = self.dataset
         if not isinstance(dataset, ArrayDataset):
-            return map(adopt, _read_ahead(dataset, groups, key if self.augment else None))
+            return map(Tensor.wrap, _read_ahead(dataset, groups, key if self.augment else None))
         if self.device and (samples := resident.on_device(dataset.x, self.device)) is not None:
             return (samples[group] for group in groups)
         if self.shuffle:
-            return (adopt(_gather(dataset, group)) for group in groups)
-        return (adopt(dataset.x[group[0] : group[-1] + 1]) for group in groups)
+            return (Tensor.wrap(_gather(dataset, group)) for group in groups)
+        return (Tensor.wrap(dataset.x[group[0] : group[-1] + 1]) for group in groups)
 
 
 batches = Batches

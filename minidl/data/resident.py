@@ -4,9 +4,9 @@ import weakref
 
 import numpy as np
 
+from minidl.core.tensor import Tensor
 from minidl.data.pixels import Array
-from minidl.devices import backend_for
-from minidl.tensor import Tensor, adopt
+from minidl.runtime.devices import backend_for
 
 SHARE = 1 / 8  # of the free memory. Training needs the rest
 PIECE = 64 << 20  # bytes sent at once, which bounds the pinned memory that they pass through
@@ -24,6 +24,6 @@ def on_device(samples: Array, device: str) -> Tensor | None:
         step = max(1, PIECE // samples[0].nbytes)
         for start in range(0, len(samples), step):
             backend.overwrite(copy[start : start + step], samples[start : start + step])
-        _copies[key] = adopt(copy, device)
+        _copies[key] = Tensor.wrap(copy, device)
         weakref.finalize(samples, _copies.pop, key, None)
     return _copies.get(key)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from minidl import randomness
 from minidl.data import pixels as px
 from minidl.data.pixels import Array, Size
+from minidl.runtime import randomness
 
 Rng = np.random.Generator
 Step = Callable[[Array, Rng], Array]

@@ -9,14 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from minidl import operators
 from minidl.explain.trace import Step, Trace
-from minidl.ops.convolution import Conv2d
-from minidl.ops.pooling import AvgPool2d, MaxPool2d
-from minidl.ops.shaping import Pad
 from minidl_kernels import Array, Pair
-
-WINDOWED = Conv2d, MaxPool2d, AvgPool2d
 
 
 def placement(trace: Trace, last: Step) -> Array:
@@ -33,12 +27,10 @@ def placement(trace: Trace, last: Step) -> Array:
 def _onto(source: Step, step: Step) -> Array:
     """From a step's positions to those of its source."""
     op = step.op
-    if isinstance(op, WINDOWED):
+    if op.window:
         middles = [(op.window.span(axis) - 1) / 2 - op.window.before[axis] for axis in (0, 1)]
         return _matrix(op.window.stride, middles)
-    if source in step.sources and isinstance(op, Pad):
-        return _matrix((1, 1), [-before for before, _ in op.widths[1:3]])
-    if source in step.sources and op.rearranges and not isinstance(op, operators.Move):
+    if source in step.sources and op.rearranges and not op.elementwise:
         return _moved(source, step)
     return _stretch(source, step)
 

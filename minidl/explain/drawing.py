@@ -1,25 +1,28 @@
 """The graph behind a tensor, as a drawing."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from minidl import autograd, plots
-from minidl.autograd import Node
+from minidl import plots
+from minidl.accel.fusion import unfuse
+from minidl.core.graph import Node, Op, backward, topological_order
+from minidl.core.hooks import Run
+from minidl.core.tensor import Tensor
 from minidl.explain.results import Result
 from minidl.explain.trace import op_name
 from minidl.nn import Module
-from minidl.operators import Binary
 from minidl.plots.canvas import BLUE, GREY, INK, LITERAL, ORANGE
-from minidl.tensor import Tensor
+from minidl.runtime.storage import Deferred, materialize
 from minidl_kernels import Array, Shape
 
 if TYPE_CHECKING:
     from minidl.plots.notebook import Figure
 
-SMALL = 16  # values; the graph keeps none larger
+SMALL = 16  # values; the drawing shows no larger array
 MOST_DRAWN = 500  # boxes
 CHARACTER, LINE, GAP = 0.076, 0.15, 0.36  # inches
 
@@ -80,21 +83,19 @@ def graph(tensor: Tensor, names: Mapping[str, Tensor] | Module | None = None) ->
         raise ValueError("this has no graph: compute it from a tensor with requires_grad=True")
     given = names.named_parameters() if isinstance(names, Module) else names or {}
     labels = {named.node: name for name, named in given.items()}
-    nodes, values = _unfused(tensor.node)
+    values = _as_written(tensor.node)
     ones = tensor.backend.full(tensor.shape, 1, tensor.dtype)
-    walk = autograd.walk(tensor.node, ones, free=False)
-    grads = {node: _small(grad) for node, grad in walk}
+    grads = {node: _small(grad) for node, grad in backward(tensor.node, ones, retain_graph=True)}
     boxes: list[Box] = []
     places: dict[Node, int] = {}
-    for node in nodes:
-        inputs = []
-        for side, source in enumerate(node.inputs):
-            if source is None and isinstance(node.op, Binary):
-                constant = getattr(node.op, "operands", (None, None))[side]
-                boxes.append(Box("constant", node.op.shapes[side], _small(constant), None, []))
-                inputs.append(len(boxes) - 1)
-            elif source is not None:
+    for node in filter(values.__contains__, topological_order(tensor.node)):
+        inputs, constants = [], node.metadata[1] if node.metadata else ()
+        for source, constant in itertools.zip_longest(_own_inputs(node), constants):
+            if source is not None:
                 inputs.append(places[source])
+            elif constant is not None:
+                boxes.append(Box("constant", constant[0], _small(constant[1]), None, []))
+                inputs.append(len(boxes) - 1)
         made_by = op_name(node.op) if node.op else None
         name = " = ".join(filter(None, [labels.get(node), made_by])) or "leaf"
         places[node] = len(boxes)
@@ -102,26 +103,46 @@ def graph(tensor: Tensor, names: Mapping[str, Tensor] | Module | None = None) ->
     return Graph(boxes)
 
 
-def _unfused(root: Node) -> tuple[list[Node], dict[Node, Array | None]]:
-    """The nodes as they were written, and their values. Fusion skips no node that is watched."""
-    owners, values, todo = {}, {}, [root]
+def keep_small_values(run: Run, op: Op, inputs: Sequence[Any]) -> Tensor:
+    """For the hook: a graph holds only what gradients need, and a drawing needs a little more."""
+    result = run(op, inputs)
+    if node := result.node:
+        constants = op.elementwise and not all(op.needs_grad)
+        node.metadata = _if_small(result._value), [*map(_constant, inputs)] if constants else ()
+    return result
+
+
+def _constant(x: Any) -> tuple[Shape, Any]:
+    return ((), x) if type(x) is float else (x.shape, _if_small(x._value))
+
+
+def _if_small(value: Any) -> Any:
+    return value if not isinstance(value, Deferred) and value.size <= SMALL else None
+
+
+def _own_inputs(node: Node) -> Sequence[Node | None]:
+    """Without the extra one that a loss has to probabilities that it went round."""
+    return node.inputs[: len(node.op.needs_grad)] if node.op else ()
+
+
+def _as_written(root: Node) -> dict[Node, Array | None]:
+    """Undo fusion behind `root`, and give each node's value if it is small."""
+    values: dict[Node, Array | None] = {}
+    todo = [root]
     while todo:
-        if (node := todo.pop()) not in owners:
-            held = node.owner().array if node.is_leaf and node.owner() is not None else node.value
-            owners[node], values[node] = node.owner, _small(getattr(node, "link", None) or held)
-            node.owner = lambda: root
-            todo += filter(None, node.inputs)
-    try:
-        return autograd.ancestors(root), values
-    finally:
-        for node, owner in owners.items():
-            node.owner = owner
+        if (node := todo.pop()) not in values:
+            value = unfuse(node)
+            if node.is_leaf and (leaf := node.grad_owner()) is not None:
+                value = leaf.array
+            values[node] = _small(node.metadata[0] if value is None and node.metadata else value)
+            todo += filter(None, _own_inputs(node))
+    return values
 
 
 def _small(value: Any) -> Array | None:
     if value is None or np.prod(np.shape(value)) > SMALL:
         return None
-    value = autograd.computed(value)
+    value = materialize(value)
     return np.array(value.get() if hasattr(value, "get") else value)  # from a GPU, or not
 
 

@@ -12,19 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidl import operators, plots
-from minidl.explain.centres import WINDOWED
+from minidl import plots
+from minidl.checks import check_pair
 from minidl.explain.inputs import one_picture, visible
 from minidl.explain.maps import picture_shape
 from minidl.explain.results import Result
 from minidl.explain.trace import Step, Trace
 from minidl.nn import Module
-from minidl.ops.activations import Activate, LogSoftmax, Softmax
-from minidl.ops.dense import Dense
-from minidl.ops.dropout import Dropout
-from minidl.ops.normalization import BatchNorm
-from minidl.ops.shaping import Concatenate, Pad
-from minidl.ops.windows import pair
 from minidl.plots.canvas import ORANGE
 from minidl.plots.pictures import draw
 from minidl_kernels import Array, Pair
@@ -32,8 +26,6 @@ from minidl_kernels.reference.convolution import gather
 
 if TYPE_CHECKING:
     from minidl.plots.notebook import Figure
-
-POINTWISE = Activate, BatchNorm, Dropout, Softmax, LogSoftmax, operators.Binary, operators.Unary
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +71,9 @@ def receptive_field(
     edges = all_edges(trace)[step]
     edges = edges[:, 0] if step.is_map else _joined([edges]).reshape(4, 1, 1, 1)
     rows, columns = edges.shape[1:3]
-    row, column = (rows // 2, columns // 2) if position is None else pair(position, "position", 0)
+    row, column = (
+        (rows // 2, columns // 2) if position is None else check_pair(position, "position", 0)
+    )
     if row >= rows or column >= columns:
         raise ValueError(f"layer {layer} has {rows}x{columns} positions, so no {position}")
     top, left, bottom, right = as_pixels(edges[:, row, column, 0]).tolist()
@@ -103,30 +97,19 @@ def all_edges(trace: Trace) -> dict[Step, Array]:
 
 
 def _through(step: Step, given: list[Array]) -> Array:
+    """The boxes of an op's output, from those of its inputs and the traits that it declares."""
     op, first, ndim = step.op, given[0], step.value.ndim
-    on_first_only = not any(op.needs[1:])  # or else its weights depend on the input too
-    if ndim and all(source.value.ndim == ndim for source in step.sources):
-        if isinstance(op, WINDOWED) and on_first_only and first.shape[1] == 1:
+    aligned = ndim and all(source.value.ndim == ndim for source in step.sources)
+    if aligned and not (op.has_weights and any(op.needs_grad[1:])):  # or weights see the input too
+        if op.window and first.shape[1] == 1:
             return gather(first[:, 0], op.window, np.inf).min(3)[:, None]  # type: ignore[no-any-return]
-        if isinstance(op, Pad):
-            return np.pad(first, [(0, 0), *op.widths[:-1], (0, 0)], constant_values=np.inf)
-        if isinstance(op, operators.Reduction):
-            return first.min(tuple(axis + 1 for axis in op.axes), keepdims=True)  # type: ignore[no-any-return]
-        if _stays_in_place(op, ndim):
-            return reduce(np.minimum, given)
-    if op.rearranges and ndim and not isinstance(op, operators.Move):
+        if op.elementwise or op.reads_along is not None:
+            axes = tuple(axis % ndim + 1 for axis in op.reads_along or ())
+            return reduce(np.minimum, [box.min(axes, keepdims=True) for box in given])  # type: ignore[no-any-return]
+    if op.rearranges and ndim:
         moved = map(step.rearrange, first)
         return np.stack([edge.min(-1, keepdims=True, initial=np.inf) for edge in moved])
     return _joined(given).reshape(4, *[1] * max(ndim, 1))  # an unknown op may read anything
-
-
-def _stays_in_place(op: Any, ndim: int) -> bool:
-    """Whether each output reads only the channels of its own pixel."""
-    if isinstance(op, Concatenate):
-        return op.axis == ndim - 1
-    if isinstance(op, Dense):
-        return not any(op.needs[1:])
-    return isinstance(op, (*POINTWISE, operators.Move)) and not getattr(op, "from_batch", False)
 
 
 def _joined(boxes: Sequence[Array]) -> Array:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from minidl.core.tensor import Tensor
 from minidl.data import batches
 from minidl.data.preprocessing import black_and_white
 from minidl.nn import Module
-from minidl.tensor import Tensor
 from minidl.training.prediction import as_inputs
 from minidl_kernels import Array
 

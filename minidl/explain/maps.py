@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from minidl.checks import check_int
+from minidl.core.tensor import Tensor
 from minidl.data.preprocessing import black_and_white
 from minidl.explain.centres import placement
 from minidl.explain.inputs import one_picture, visible
 from minidl.explain.results import Picture
-from minidl.explain.trace import Step, Target, Trace, logits, looking
+from minidl.explain.trace import Step, Target, Trace, looking
 from minidl.nn import Module
-from minidl.ops.activations import Activate
-from minidl.ops.pooling import MaxPool2d
-from minidl.ops.windows import whole
-from minidl.tensor import Tensor
+from minidl.ops.probabilities import final_logits
 from minidl_kernels import Array
 
 OCCLUSION_BATCH = 16
@@ -83,14 +82,14 @@ def occlusion(
     """
     x = one_picture(model, x)
     trace, image = Trace(model, x), x.numpy()[0].astype(np.float32)
-    size = max(min(image.shape[:2]) // 6, 1) if size is None else whole(size, "size")
-    stride = max(size // 2, 1) if stride is None else whole(stride, "stride")
+    size = max(min(image.shape[:2]) // 6, 1) if size is None else check_int(size, "size")
+    stride = max(size // 2, 1) if stride is None else check_int(stride, "stride")
     if not stride <= size <= min(image.shape[:2]):
         raise ValueError(f"size must be from the stride, {stride}, to {min(image.shape[:2])}")
     rows, columns = ([*range(0, n - size, stride), n - size] for n in image.shape[:2])
     squares = [np.s_[top : top + size, left : left + size] for top in rows for left in columns]
     weights = trace.score_weights(target).ravel()
-    before, colour = logits(trace.output).numpy().ravel() @ weights, image.mean((0, 1))
+    before, colour = final_logits(trace.output).numpy().ravel() @ weights, image.mean((0, 1))
     falls, counts = np.zeros((2, *image.shape[:2]), np.float32)
     for start in range(0, len(squares), OCCLUSION_BATCH):
         some = squares[start : start + OCCLUSION_BATCH]
@@ -100,7 +99,7 @@ def occlusion(
         batch = Tensor(covered, device=model.device)
         batch.preprocessing = x.preprocessing
         with looking(model):
-            scores = logits(model(batch)).numpy().reshape(len(some), -1) @ weights
+            scores = final_logits(model(batch)).numpy().reshape(len(some), -1) @ weights
         for score, square in zip(scores, some):
             falls[square] += before - score
             counts[square] += 1
@@ -120,14 +119,14 @@ def excite(
     shape = picture_shape(model, input_shape)
     black, white = black_and_white(model.preprocessing)
     pixels = np.random.default_rng(seed).uniform(0.45, 0.55, (1, *shape))
-    for rate in np.linspace(0.08, 0.01, whole(steps, "steps")):
+    for rate in np.linspace(0.08, 0.01, check_int(steps, "steps")):
         trace = Trace(model, Tensor(black + pixels * (white - black)))
         step = trace.layer(layer)
-        while isinstance(step.op, Activate | MaxPool2d):  # a ReLU that is off shows no way up
+        while step.op and step.op.monotone:  # a ReLU that is off shows no way up
             step = step.sources[0]
-        if whole(channel, "channel", 0) >= step.value.shape[-1]:
+        if check_int(channel, "channel", 0) >= step.value.shape[-1]:
             raise ValueError(f"layer {layer} has {step.value.shape[-1]} channels, so no {channel}")
-        wanted = np.zeros(step.value.shape)
+        wanted = np.zeros_like(step.value)
         wanted[..., channel] = 1
         grad = trace.backward(trace.node(step), wanted)[trace.input] * (white - black)
         pixels = np.clip(pixels + rate * grad / (np.sqrt(np.mean(grad**2)) or 1), 0, 1)
@@ -139,7 +138,7 @@ def picture_shape(model: Module, given: Sequence[int] | None) -> tuple[int, ...]
     shape = model.input_shape if given is None else given
     if shape is None or len(shape) != 3:
         raise ValueError(f"pass input_shape=(height, width, channels); it cannot be {shape}")
-    return tuple(whole(length, "input_shape") for length in shape)
+    return tuple(check_int(length, "input_shape") for length in shape)
 
 
 def _title(method: str, trace: Trace, target: Target) -> str:

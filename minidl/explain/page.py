@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from minidl.devices import use_backend
+from minidl.checks import check_int
 from minidl.explain import maps, stages
 from minidl.explain.centres import lay_over, placement
 from minidl.explain.inputs import one_picture, visible
 from minidl.explain.trace import Trace
 from minidl.files import FilePath, write_atomically
 from minidl.nn import Module
-from minidl.ops.windows import whole
+from minidl.runtime.devices import use_backend
 from minidl_kernels import Array
 
 MOST_CLASSES = 50
@@ -40,7 +40,7 @@ def write_page(
         title = Path(x).name if isinstance(x, str | os.PathLike) else "Inside a network"
     # One picture is too little work to be worth loading, or compiling, the fast kernels.
     with use_backend("reference"):
-        content = {"title": title} | _content(model, x, whole(channels, "channels"))
+        content = {"title": title} | _content(model, x, check_int(channels, "channels"))
     web = files("minidl.explain") / "web"
     html = Template((web / "page.html").read_text("utf-8")).substitute(
         style=(web / "page.css").read_text("utf-8"),

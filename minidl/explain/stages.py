@@ -2,20 +2,18 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from minidl.devices import backend_for
-from minidl.explain.centres import WINDOWED
-from minidl.explain.fields import POINTWISE, all_edges, as_pixels
+from minidl.explain.fields import all_edges, as_pixels
 from minidl.explain.trace import Step, Trace, op_name
-from minidl.operators import Add
-from minidl.ops.convolution import Conv2d
-from minidl.ops.pooling import MaxPool2d
 from minidl_kernels import Array, Pair, Window
+
+Region = tuple[slice, slice]  # rows and columns
 
 BUDGET = 2_600_000  # exact numbers on a page, of 4 bytes each
 MOST_UNITS = 24  # shown of a layer without rows and columns
@@ -41,20 +39,27 @@ class Stage:
         return last.value[0] if last.is_map else last.value.ravel()
 
     @property
-    def is_sum(self) -> bool:
-        shapes = [source.value.shape for source in self.steps[0].sources]
-        return type(self.op) is Add and shapes == [self.steps[0].value.shape] * 2
+    def working(self) -> "Working | None":
+        """How the page works out one of its values, if it knows how."""
+        head = self.steps[0]
+        if not self.op or (self.op.elementwise and not _joins_branches(head)):
+            return None
+        return WORKINGS.get(op_name(self.op))
+
+    @property
+    def is_pool(self) -> bool:
+        return bool(self.working and self.op.window and not self.op.has_weights)
 
     def cost(self) -> int:
         """How many numbers it takes to explain every position."""
         if self.value.ndim == 1:
             return 0
-        outputs = self.value[..., 0].size * len(self.channels) * (len(self.steps) + 2 * self.is_sum)
-        if not isinstance(self.op, WINDOWED):
-            return outputs
-        x = self.steps[0].sources[0].value
-        is_conv = isinstance(self.op, Conv2d)
-        return outputs + x.size if is_conv else 2 * outputs + x[..., self.channels].size
+        outputs = self.value[..., 0].size * len(self.channels) * len(self.steps)
+        return outputs + (self.working.cost(self, outputs) if self.working else 0)
+
+
+def _joins_branches(step: Step) -> bool:
+    return [source.value.shape for source in step.sources] == [step.value.shape] * 2
 
 
 def describe(trace: Trace, channels: int) -> list[dict[str, Any]]:
@@ -77,30 +82,34 @@ def describe(trace: Trace, channels: int) -> list[dict[str, Any]]:
 
 def _group(trace: Trace) -> list[Stage]:
     uses = Counter(source for step in trace.steps.values() for source in step.sources)
-    home: dict[Step, Stage] = {}
+    stage_of: dict[Step, Stage] = {}
     for step in trace.steps.values():
-        sources = list(dict.fromkeys(home[source] for source in step.sources))
+        sources = list(dict.fromkeys(stage_of[source] for source in step.sources))
         only = step.sources[0] if len(step.sources) == 1 else None
         follows = only and uses[only] == 1 and sources[0].steps[-1] is only
         if only and step.op.rearranges and not step.is_map:  # a flatten has nothing new to show
-            home[step] = sources[0]
-        elif only and follows and isinstance(step.op, POINTWISE) and _alike(step, only):
-            home[step] = sources[0]
+            stage_of[step] = sources[0]
+        elif only and follows and _rescales(step):
+            stage_of[step] = sources[0]
             sources[0].steps.append(step)
         else:
-            home[step] = Stage([step], sources, np.empty(0, int))
-    return list(dict.fromkeys(home.values()))
+            stage_of[step] = Stage([step], sources, np.empty(0, int))
+    return list(dict.fromkeys(stage_of.values()))
 
 
-def _alike(a: Step, b: Step) -> bool:
-    return a.value.shape == b.value.shape
+def _rescales(step: Step) -> bool:
+    """Whether each output is a version of one input, as in an activation or a normalisation."""
+    op, axes = step.op, step.op.reads_along
+    mixes_channels = op.has_weights and -1 in (axes or ())
+    same_place = not op.rearranges and (op.elementwise or axes is not None)
+    return same_place and not mixes_channels and step.value.shape == step.sources[0].value.shape
 
 
 def _most_active(stage: Stage, count: int) -> Array:
     value = stage.value
     if value.ndim == 1:
         return np.sort(np.argsort(-np.abs(value), kind="stable")[:MOST_UNITS])
-    if _is_pool(stage) and stage.sources[0].steps[-1] is stage.steps[0].sources[0]:
+    if stage.is_pool and stage.sources[0].steps[-1] is stage.steps[0].sources[0]:
         return stage.sources[0].channels  # so that a channel can be followed through it
     if stage.op is None:  # red, green and blue stay in order
         return np.arange(min(value.shape[2], count))
@@ -114,10 +123,6 @@ def _inner(maps: Array) -> Array:
     return maps[2:-2, 2:-2] if min(maps.shape[:2]) >= 24 else maps
 
 
-def _is_pool(stage: Stage) -> bool:
-    return isinstance(stage.op, WINDOWED) and not isinstance(stage.op, Conv2d)
-
-
 def _fair_limit(costs: list[int], budget: int) -> float:
     """The most that one stage may cost. What small stages leave unspent goes to the large."""
     for index, cost in enumerate(sorted(costs)):
@@ -127,7 +132,7 @@ def _fair_limit(costs: list[int], budget: int) -> float:
     return math.inf
 
 
-def _region(stage: Stage, limit: float) -> tuple[slice, slice]:
+def _region(stage: Stage, limit: float) -> Region:
     """The most active rectangle of positions that `limit` pays for."""
     maps = stage.value[..., stage.channels]
     changes = (np.diff(maps, axis=axis, prepend=maps.take([0], axis)) for axis in (0, 1))
@@ -147,7 +152,7 @@ def _peak(values: Array) -> Pair:
 def _outline(stage: Stage) -> dict[str, Any]:
     names = [op_name(step.op) if step.op else "input" for step in stage.steps]
     labels = [LABELS.get(name, name.replace("_", " ")) for name in names]
-    if isinstance(stage.op, Conv2d):
+    if stage.working and stage.op.has_weights:
         labels[0] += " {}\u00d7{}".format(*stage.op.window.size)
     return {
         "name": stage.steps[0].name,
@@ -155,7 +160,7 @@ def _outline(stage: Stage) -> dict[str, Any]:
         "shape": stage.value.shape,
         "zeros": float(np.mean(stage.value == 0)),
         "channels": stage.channels.tolist(),
-        "channelwise": _is_pool(stage) or stage.is_sum,
+        "channelwise": bool(stage.working and not stage.op.has_weights),
     }
 
 
@@ -178,41 +183,74 @@ def shades(values: Array) -> Array:
     return np.array(np.round(np.clip(values / high, -1, 1) * 127), np.int8)
 
 
-def _numbers(stage: Stage, region: tuple[slice, slice], grads: dict[Step, Array]) -> dict[str, Any]:
-    def kept(array: Array) -> Array:
-        return array[0, *region][..., stage.channels]
-
-    head, op, (rows, columns) = stage.steps[0], stage.op, region
-    values = np.stack([kept(step.value) for step in stage.steps])
+def _numbers(stage: Stage, region: Region, grads: dict[Step, Array]) -> dict[str, Any]:
+    rows, columns = region
+    values = np.stack([_shown(stage, region, step.value) for step in stage.steps])
     peaks = [_peak(values[-1, ..., slot]) for slot in range(len(stage.channels))]
-    numbers: dict[str, Any] = {
+    numbers = {
         "region": [rows.start, columns.start, *values.shape[1:3]],
         "peaks": [(rows.start + row, columns.start + column) for row, column in peaks],
         "values": values,
     }
-    if stage.is_sum:
-        numbers["terms"] = np.stack([kept(source.value) for source in head.sources])
-    if not isinstance(op, WINDOWED):
-        return numbers
-    download = backend_for(op.backend.device).download
-    under = tuple(_under(op.window, part, axis) for axis, part in enumerate(region))
-    x = download(head.operands[0])[0][under]
-    numbers |= {"window": op.window._asdict(), "origin": [part.start for part in under]}
-    if isinstance(op, Conv2d):
-        w, bias = (
-            None if a is None else download(a)[..., stage.channels] for a in head.operands[1:]
-        )
-        assert w is not None
-        return numbers | {
-            "input": x,
-            "weights": np.moveaxis(w, 3, 0),
-            "bias": bias,
-            "groups": op.groups,
-        }
-    if isinstance(op, MaxPool2d):
-        numbers["winners"] = kept(download(op.winners)).astype(np.int32)
-    grad = grads.get(head, np.zeros_like(head.value))
-    return numbers | {"input": x[..., stage.channels], "grad": kept(grad)}
+    return numbers | (stage.working.numbers(stage, region, grads) if stage.working else {})
+
+
+def _shown(stage: Stage, region: Region, array: Array) -> Array:
+    return array[0, *region][..., stage.channels]
+
+
+def _sum_numbers(stage: Stage, region: Region, _: Any) -> dict[str, Any]:
+    return {"terms": np.stack([_shown(stage, region, s.value) for s in stage.steps[0].sources])}
+
+
+def _window_numbers(stage: Stage, region: Region) -> dict[str, Any]:
+    window = stage.op.window
+    under = tuple(_under(window, part, axis) for axis, part in enumerate(region))
+    x = stage.op.backend.download(stage.steps[0].operands[0])[0][under]
+    return {"window": window._asdict(), "origin": [part.start for part in under], "input": x}
+
+
+def _convolution_numbers(stage: Stage, region: Region, _: Any) -> dict[str, Any]:
+    download, (_, w, bias) = stage.op.backend.download, stage.steps[0].operands
+    return _window_numbers(stage, region) | {
+        "weights": np.moveaxis(download(w)[..., stage.channels], 3, 0),
+        "bias": None if bias is None else download(bias)[stage.channels],
+        "groups": stage.op.groups,
+    }
+
+
+def _pool_numbers(stage: Stage, region: Region, grads: dict[Step, Array]) -> dict[str, Any]:
+    head, numbers = stage.steps[0], _window_numbers(stage, region)
+    grad = _shown(stage, region, grads.get(head, np.zeros_like(head.value)))
+    return numbers | {"input": numbers["input"][..., stage.channels], "grad": grad}
+
+
+def _max_pool_numbers(stage: Stage, region: Region, grads: dict[Step, Array]) -> dict[str, Any]:
+    winners = _shown(stage, region, stage.op.backend.download(stage.op.winners))
+    return _pool_numbers(stage, region, grads) | {"winners": winners.astype(np.int32)}
+
+
+def _input(stage: Stage) -> Array:
+    return stage.steps[0].sources[0].value
+
+
+def _pool_cost(stage: Stage, outputs: int) -> int:
+    return outputs + _input(stage)[..., stage.channels].size
+
+
+class Working(NamedTuple):
+    """The numbers that the page's script needs to work out one value of an op."""
+
+    numbers: Callable[[Stage, Region, dict[Step, Array]], dict[str, Any]]
+    cost: Callable[[Stage, int], int]  # how many they are, given how many outputs are shown
+
+
+WORKINGS = {
+    "add": Working(_sum_numbers, lambda stage, outputs: 2 * outputs // len(stage.steps)),
+    "conv2d": Working(_convolution_numbers, lambda stage, _: _input(stage).size),
+    "max_pool2d": Working(_max_pool_numbers, _pool_cost),
+    "avg_pool2d": Working(_pool_numbers, _pool_cost),
+}
 
 
 def _under(window: Window, positions: slice, axis: int) -> slice:

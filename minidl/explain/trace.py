@@ -9,13 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from minidl import autograd, randomness, tasks
-from minidl.autograd import Node, Op
-from minidl.devices import backend_for, use_backend
+from minidl import tasks
+from minidl.core import graph, hooks
+from minidl.core.graph import Node, Op
+from minidl.core.tensor import Tensor
 from minidl.nn import Module, Sequential, observe
-from minidl.nn.layers import Layer
+from minidl.nn.built_in import Layer
+from minidl.ops.probabilities import final_logits
+from minidl.runtime import randomness
+from minidl.runtime.devices import backend_for, use_backend
+from minidl.runtime.storage import materialize
 from minidl.tasks import width
-from minidl.tensor import Tensor, apply, arrays_of
 from minidl_kernels import Array, get_backend
 
 Target = int | str | None  # a class's number or name; None for the predicted one
@@ -64,9 +68,9 @@ class Trace:
         self._names = {id(module): name for name, module in model.named_modules()}
         self._inside: tuple[str, bool] = "", False  # the running module: its name; is it a layer?
         plain = use_backend("im2col") if backend_for("cpu").fuses else nullcontext()
-        with looking(model), plain, autograd.recording(True):
+        with looking(model), plain, graph.set_grad_enabled(True):
             start = self._start(x)
-            with autograd.witnessing(self._note_op), observe(self._note_module):
+            with hooks.attached(self._note_op), observe(self._note_module):
                 self.output: Tensor = model(start)
 
     def _start(self, x: Tensor) -> Tensor:
@@ -78,26 +82,29 @@ class Trace:
         self.input = self.steps[start.node] = Step("input", start.numpy())
         return start
 
-    def _note_op(self, op: Op, operands: Sequence[Any], result: Tensor) -> None:
+    def _note_op(self, run: hooks.Run, op: Op, inputs: Sequence[Any]) -> Tensor:
+        result = run(op, inputs)
         node = result.node
         if node is None or not any(source in self.steps for source in node.inputs):
-            return
+            return result
         # Cut the weights out of this graph, which is ours alone: their gradients are not wanted.
         node.inputs = [source if source in self.steps else None for source in node.inputs]
-        op.needs = tuple(source is not None for source in node.inputs)
+        op.needs_grad = tuple(source is not None for source in node.inputs)
         sources = [self.steps[source] for source in node.inputs if source]
         name, in_layer = self._inside
-        step = self.steps[node] = Step(name, result.numpy(), op, sources, arrays_of(operands))
+        arrays = [x.array if isinstance(x, Tensor) else x for x in inputs]
+        step = self.steps[node] = Step(name, result.numpy(), op, sources, arrays)
         if not in_layer:
             step.name = self._unused(f"{name}.{op_name(op)}".lstrip("."))
             self.layers[step.name] = step
+        return result
 
     def _note_module(self, module: Module, inputs: Any, forward: Callable[..., Any]) -> Any:
         if module is self.model:
             return forward(*inputs)
         name = self._unused(self._names.get(id(module), type(module).__name__))
         outer, self._inside = self._inside, (name, isinstance(module, Layer))
-        with autograd.recording(True):  # even if its caller said no_grad
+        with graph.set_grad_enabled(True):  # even if its caller said no_grad
             output = forward(*inputs)
         self._inside = outer
         if isinstance(output, Tensor):
@@ -147,7 +154,7 @@ class Trace:
         if self.is_regression:
             table = output.numpy().reshape(-1, count)
         else:
-            with autograd.no_grad():
+            with graph.no_grad():
                 table = output.backend.download(tasks.class_probabilities(self.model.task, output))
         tasks.refuse_nan(table)
         return table
@@ -178,32 +185,25 @@ class Trace:
     def gradients(self, target: Target, until: Step | None = None) -> dict[Step, Array]:
         """Of a class's score, at every step or as far back as `until`."""
         weights = self.score_weights(target)
-        with autograd.recording(True):
-            scores = logits(self.output)
-        if not self.steps.keys() & ([] if scores.node is None else autograd.ancestors(scores.node)):
+        with graph.set_grad_enabled(True):
+            scores = final_logits(self.output)
+        if not self.steps.keys() & (
+            [] if scores.node is None else graph.topological_order(scores.node)
+        ):
             raise ValueError("no gradient leads from the model's output back to its input")
         assert scores.node is not None
         return self.backward(scores.node, weights, until)
 
     def backward(self, node: Node, grad: Array, until: Step | None = None) -> dict[Step, Array]:
         backend, found = backend_for(self.model.device), {}
-        for reached, total in autograd.walk(node, backend.upload(grad, node.dtype), free=False):
+        for reached, total in graph.backward(
+            node, backend.upload(grad, grad.dtype), retain_graph=True
+        ):
             if step := self.steps.get(reached):
-                found[step] = backend.download(autograd.computed(total))
+                found[step] = backend.download(materialize(total))
                 if step is until:
                     break
         return found
-
-
-def logits(output: Tensor) -> Tensor:
-    """The scores behind a final softmax or sigmoid, whose own gradient vanishes once it is sure."""
-    trail = output.probabilities
-    if trail is None or trail.logits is None:
-        return output
-    scores: Tensor = trail.logits
-    for op in trail.steps:
-        scores = apply(copy.copy(op), scores)
-    return scores
 
 
 def op_name(op: Op) -> str:

@@ -1,18 +1,22 @@
 """The normalisation that pretrained weights expect, as a layer."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from minidl import nn, replays
+from minidl import nn
+from minidl.checks import check_images, layout_hint
+from minidl.core.tensor import Tensor
 from minidl.data import Preprocessing, transforms
 from minidl.data.preprocessing import normalizing
 from minidl.errors import ShapeError
-from minidl.nn.layers import Layer
-from minidl.ops.windows import check_images, layout_hint
-from minidl.tensor import Tensor
+from minidl.nn.built_in import Layer, built_in
+from minidl.ops.host import check_on_host
+from minidl_kernels import Array
 
 
+@built_in
 class Normalize(Layer):
     """(pixel - mean) / std for pixels in 0..1, undoing first any Normalize in their transform."""
 
@@ -31,17 +35,16 @@ class Normalize(Layer):
         for step in done:
             scale, shift = scale * step.std, shift + scale * step.mean
         if not (done or x.preprocessing) and x.size:
-            _check_range(x)
+            # A picture that is being optimised, as in style transfer, drifts as far as it likes.
+            margin = 32 if x.requires_grad or x.role == "parameter" else 0.5
+            check_on_host(partial(_check_range, margin), pixels=x)
         row = (x.shape[2], len(shift))  # broadcasting along a last axis of 3 is slow
         return x * np.full(row, scale) + np.full(row, shift)
 
 
-def _check_range(x: Tensor) -> None:
+def _check_range(margin: float, pixels: Array) -> None:
     """Leaves room for added noise, but not for pixels that are normalised or in 0..255."""
-    replays.refuse("it checks the range of bare pixels: use a dataset that has a preprocessing")
-    low, high = float(x.array.min()), float(x.array.max())
-    # A picture that is being optimised, as in style transfer, drifts as far as it likes.
-    margin = 32 if x.requires_grad or x.role == "parameter" else 0.5
+    low, high = float(pixels.min()), float(pixels.max())
     if low < -margin or high > 1 + margin:
         raise ValueError(
             f"this model normalises its own input, so it takes pixels in 0..1, not {low:.3g} to "

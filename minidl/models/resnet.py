@@ -8,10 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from minidl import data, nn
+from minidl.core.tensor import Tensor
 from minidl.data.transforms import IMAGENET_MEAN, IMAGENET_STD, CenterCrop
 from minidl.files import FilePath
 from minidl.models.normalize import Normalize, set_preprocessing
-from minidl.tensor import Tensor
+from minidl.models.registry import ready_made
+from minidl.nn.built_in import BuiltIn, built_in
 from minidl_kernels import Array
 
 # Trained by Ross Wightman for timm, and published under the Apache 2.0 licence.
@@ -21,7 +23,8 @@ WEIGHTS_NAME = "resnet18.a1_in1k.safetensors"
 WIDTHS = (64, 128, 256, 512)
 
 
-class ResNet(nn.Module):
+@built_in
+class ResNet(BuiltIn):
     """A `backbone` that turns an image into features, and a `head` that scores the classes."""
 
     def __init__(self, backbone: nn.Module, head: nn.Module) -> None:
@@ -29,6 +32,9 @@ class ResNet(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         return self.head(self.backbone(x))
+
+    def child_names(self) -> list[str]:
+        return ["backbone", "head"]
 
     def replace_head(self, classes: int) -> Self:
         """Start again with an untrained head for this many classes."""
@@ -43,6 +49,7 @@ class ResNet(nn.Module):
         super().__setattr__(name, value)
 
 
+@ready_made(photo_size=224)
 def resnet18(
     classes: int = 1000,
     *,

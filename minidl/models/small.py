@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from minidl import nn
+from minidl.models.registry import ready_made
 
 
+@ready_made(photo_size=32)
 def lenet(classes: int = 10, *, input_shape: Sequence[int] = (28, 28, 1)) -> nn.Sequential:
     """LeNet at the sizes of the Caffe and MXNet examples, with tanh. Images need 16x16 pixels."""
     return nn.Sequential(
@@ -19,6 +21,7 @@ def lenet(classes: int = 10, *, input_shape: Sequence[int] = (28, 28, 1)) -> nn.
     )
 
 
+@ready_made(photo_size=64)
 def small_cnn(classes: int = 10, *, input_shape: Sequence[int] = (28, 28, 1)) -> nn.Sequential:
     """A quick learner for images of any size. Each stage halves them, down to 7 pixels a side."""
     if len(input_shape) != 3:

@@ -1,37 +1,13 @@
-"""Layers, and the modules that are built from them."""
+"""Layers, and the modules that are built from them. Each file lists its own in `__all__`."""
 
-from minidl.nn.containers import Residual, Sequential
-from minidl.nn.layers import (
-    AvgPool2D,
-    BatchNorm,
-    Conv2D,
-    Dense,
-    Dropout,
-    Flatten,
-    GlobalAvgPool2D,
-    MaxPool2D,
-    ReLU,
-    Sigmoid,
-    Softmax,
-    Tanh,
-)
-from minidl.nn.module import Module, observe
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "AvgPool2D",
-    "BatchNorm",
-    "Conv2D",
-    "Dense",
-    "Dropout",
-    "Flatten",
-    "GlobalAvgPool2D",
-    "MaxPool2D",
-    "Module",
-    "ReLU",
-    "Residual",
-    "Sequential",
-    "Sigmoid",
-    "Softmax",
-    "Tanh",
-    "observe",
-]
+from minidl.nn import activations, containers, layers
+from minidl.nn.activations import *  # noqa: F403
+from minidl.nn.containers import *  # noqa: F403
+from minidl.nn.layers import *  # noqa: F403
+from minidl.nn.module import Module as Module
+from minidl.nn.module import observe as observe
+
+if not TYPE_CHECKING:  # a type checker follows the imports, but cannot read a computed list
+    __all__ = ["Module", "observe"] + activations.__all__ + containers.__all__ + layers.__all__  # noqa: RUF005

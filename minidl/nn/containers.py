@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+from minidl.core.tensor import Tensor
 from minidl.errors import ShapeError
-from minidl.nn.layers import ACTIVATIONS, check_activation
+from minidl.nn.activations import ACTIVATIONS, check_activation
+from minidl.nn.built_in import BuiltIn, built_in
 from minidl.nn.module import Module
-from minidl.tensor import Tensor
+
+__all__ = ["Residual", "Sequential"]
 
 
 def _module(value: Any) -> Module:
@@ -15,7 +18,8 @@ def _module(value: Any) -> Module:
     return value
 
 
-class Sequential(Module):
+@built_in
+class Sequential(BuiltIn):
     """Layers applied one after another. With an `input_shape` it is built at once."""
 
     _is_slice = False
@@ -58,11 +62,21 @@ class Sequential(Module):
         if index in (-1, len(self) - 1):
             self.classes = self.task = None  # they were the old head's
 
-    def __repr__(self) -> str:
-        return f"Sequential({', '.join(map(repr, self.layers))})"
+    def child_names(self) -> list[str]:
+        return [str(position) for position in range(len(self))]
+
+    def arguments(self) -> dict[str, Any]:
+        return {}  # `input_shape` is not among them, since it would run the layers
+
+    @classmethod
+    def assemble(cls, children: dict[str, Module], arguments: dict[str, Any]) -> Self:
+        if arguments:
+            raise ValueError("a Sequential has arguments that do not belong to it")
+        return cls(*(children[str(position)] for position in range(len(children))))
 
 
-class Residual(Module):
+@built_in
+class Residual(BuiltIn):
     """`activation(main(x) + shortcut(x))`, where the default shortcut is `x` itself."""
 
     def __init__(
@@ -77,5 +91,5 @@ class Residual(Module):
             raise ShapeError(f"the main branch gives {y.shape} but the shortcut {bypass.shape}")
         return ACTIVATIONS[self.activation](y + bypass)
 
-    def __repr__(self) -> str:
-        return f"Residual({self.main!r}, {self.shortcut!r}, activation={self.activation!r})"
+    def child_names(self) -> list[str]:
+        return ["main", "shortcut"]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minidl.errors import ShapeError
-from minidl.randomness import generator
+from minidl.runtime.randomness import generator
 from minidl_kernels import Array, Shape
 
 # A name from the table below, or a function (shape, NumPy random generator) -> array

@@ -1,57 +1,44 @@
 """Layers hold parameters and call ops. Each argument is kept as an attribute of the same name."""
 
-import inspect
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from minidl.checks import NCHW_HINT, check_images, check_int, check_pair
+from minidl.core.tensor import Tensor, as_tensor
 from minidl.errors import ShapeError
 from minidl.nn import initializers
+from minidl.nn.activations import ACTIVATIONS, check_activation
+from minidl.nn.built_in import Layer, built_in
 from minidl.nn.initializers import Init
-from minidl.nn.module import Module
-from minidl.ops import activations, shaping
+from minidl.ops import shaping
 from minidl.ops.convolution import conv2d
 from minidl.ops.dense import dense
 from minidl.ops.dropout import check_rate, dropout
 from minidl.ops.normalization import batch_norm, check_settings
 from minidl.ops.pooling import avg_pool2d, max_pool2d
-from minidl.ops.windows import NCHW, Padding, Size, check_images, margins, pair, whole, window_over
-from minidl.tensor import Tensor, as_tensor
-from minidl_kernels import Array, Shape
+from minidl.ops.windows import Padding, Size, margins, window_over
+from minidl_kernels import Array, Shape, Window
 
-ACTIVATIONS: dict[str | None, Callable[[Any], Tensor]] = {
-    None: as_tensor,
-    "relu": activations.relu,
-    "tanh": activations.tanh,
-    "sigmoid": activations.sigmoid,
-    "softmax": activations.softmax,
-}
-
-
-def check_activation(name: str | None) -> str | None:
-    if name not in ACTIVATIONS:
-        raise ValueError(f"unknown activation {name!r}: choose from {list(ACTIVATIONS)}")
-    return name
-
-
-class Layer(Module):
-    def arguments(self) -> dict[str, Any]:
-        """What it was made with."""
-        names = inspect.signature(type(self)).parameters
-        return {name: getattr(self, name) for name in names if hasattr(self, name)}
-
-    def __repr__(self) -> str:
-        known = inspect.signature(type(self)).parameters
-        given = [f"{n}={v!r}" for n, v in self.arguments().items() if v != known[n].default]
-        return f"{type(self).__name__}({', '.join(given)})"
+__all__ = [
+    "AvgPool2D",
+    "BatchNorm",
+    "Conv2D",
+    "Dense",
+    "Dropout",
+    "Flatten",
+    "GlobalAvgPool2D",
+    "MaxPool2D",
+]
 
 
 class Weighted(Layer):
     """A layer that makes its weights when it first sees how wide its input is."""
 
     built = False
+    init: Init
+    use_bias = True
     weight: Tensor
     bias: Tensor | None
 
@@ -66,20 +53,33 @@ class Weighted(Layer):
             raise TypeError(f"this {name} would not be trained or saved: use {name}.assign(values)")
         super().__setattr__(name, value)
 
-    def create(self, x: Tensor, weight: Array, use_bias: bool = True) -> None:
-        self.weight = self.parameter(weight, x)
-        self.bias = self.parameter(np.zeros(weight.shape[-1]), x) if use_bias else None
-        self.built, self.device = True, x.device
+    def weight_shape(self, inputs: int) -> Shape:
+        """For so many inputs to each unit or filter. The last axis is the outputs."""
+        raise NotImplementedError
 
-    def parameter(self, values: Array, x: Tensor) -> Tensor:
-        tensor = Tensor(values, requires_grad=True, device=x.device)
-        tensor.requires_grad = not self.frozen
-        return tensor
+    def tensor_shapes(self, inputs: int) -> dict[str, Shape]:
+        weight, per_output = self.weight_shape(inputs), ["bias"] if self.use_bias else []
+        return {"weight": weight} | dict.fromkeys([*per_output, *self.buffers], weight[-1:])
+
+    def create(self, inputs: int, device: str) -> None:
+        for name, shape in self.tensor_shapes(inputs).items():
+            is_parameter = name not in self.buffers
+            tensor = Tensor(self.initial(name, shape), requires_grad=is_parameter, device=device)
+            tensor.requires_grad = is_parameter and not self.frozen
+            setattr(self, name, tensor)
+        vars(self).setdefault("bias", None)
+        self.built, self.device = True, device
+
+    def initial(self, name: str, shape: Shape) -> Array:
+        if name == "weight":
+            return initializers.draw(self.init, shape)
+        return np.full(shape, self.buffers.get(name, 0), np.float32)
 
     def multiply_adds(self, output_shape: Shape) -> int:
         return math.prod(output_shape) * math.prod(self.weight.shape[:-1])
 
 
+@built_in
 class Conv2D(Weighted):
     """`filters` learnt patterns, each compared with every patch of the image."""
 
@@ -96,9 +96,12 @@ class Conv2D(Weighted):
         activation: str | None = None,
         init: Init = "glorot_uniform",
     ) -> None:
-        self.filters, self.kernel_size = whole(filters, "filters"), pair(kernel_size, "kernel_size")
+        self.filters, self.kernel_size = (
+            check_int(filters, "filters"),
+            check_pair(kernel_size, "kernel_size"),
+        )
         self.stride, self.padding, self.dilation = stride, padding, dilation
-        self.groups, self.use_bias = whole(groups, "groups"), use_bias
+        self.groups, self.use_bias = check_int(groups, "groups"), use_bias
         self.activation, self.init = check_activation(activation), initializers.check(init)
         _check_steps(padding, stride=stride, dilation=dilation)
         if self.filters % self.groups:
@@ -108,7 +111,10 @@ class Conv2D(Weighted):
         if not self.built:
             x = as_tensor(x)
             _refuse_channels_first(x)
-            self.create(x, initializers.draw(self.init, self.weight_shape(x.shape)), self.use_bias)
+            self.window_on(x.shape)  # fails now, before any weight is drawn, if it does not fit
+            if x.shape[3] % self.groups:
+                raise ShapeError(f"{x.shape[3]} channels do not divide into {self.groups} groups")
+            self.create(x.shape[3] // self.groups, x.device)
         y = conv2d(
             x,
             self.weight,
@@ -120,18 +126,18 @@ class Conv2D(Weighted):
         )
         return ACTIVATIONS[self.activation](y)
 
-    def weight_shape(self, x_shape: Shape) -> Shape:
-        window_over(x_shape, self.kernel_size, self.stride, self.padding, self.dilation)
-        if x_shape[3] % self.groups:
-            raise ShapeError(f"{x_shape[3]} channels do not divide into {self.groups} groups")
-        return (*self.kernel_size, x_shape[3] // self.groups, self.filters)
+    def weight_shape(self, inputs: int) -> Shape:
+        return *self.kernel_size, inputs, self.filters
+
+    def window_on(self, x_shape: Shape) -> Window:
+        return window_over(x_shape, self.kernel_size, self.stride, self.padding, self.dilation)
 
 
 def _check_steps(padding: Padding, **steps: Size) -> None:
     """So that a mistake is reported on the line that makes the layer."""
     margins(padding)
     for name, value in steps.items():
-        pair(value, name)
+        check_pair(value, name)
 
 
 def _refuse_channels_first(x: Tensor) -> None:
@@ -139,9 +145,10 @@ def _refuse_channels_first(x: Tensor) -> None:
     if x.role in ("input", "constant") and x.ndim == 4:  # deeper down, such shapes are real
         _, first, height, width = x.shape
         if (first in (1, 3) and height == width >= 8) or (first == 3 and min(height, width) >= 16):
-            raise ShapeError(f"got images of shape {x.shape}{NCHW}")
+            raise ShapeError(f"got images of shape {x.shape}{NCHW_HINT}")
 
 
+@built_in
 class Dense(Weighted):
     """`units` weighted sums of the whole input."""
 
@@ -153,19 +160,25 @@ class Dense(Weighted):
         activation: str | None = None,
         init: Init = "glorot_uniform",
     ) -> None:
-        self.units, self.use_bias = whole(units, "units"), use_bias
+        self.units, self.use_bias = check_int(units, "units"), use_bias
         self.activation, self.init = check_activation(activation), initializers.check(init)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.built:
             x = as_tensor(x)
-            shape = (_channels(x), self.units)
-            self.create(x, initializers.draw(self.init, shape), self.use_bias)
+            self.create(_channels(x), x.device)
         return ACTIVATIONS[self.activation](dense(x, self.weight, self.bias))
 
+    def weight_shape(self, inputs: int) -> Shape:
+        return inputs, self.units
 
+
+@built_in
 class BatchNorm(Weighted):
     """Normalises each channel: by the batch in training, by running averages otherwise."""
+
+    buffers = {"running_mean": 0, "running_var": 1}
+    init = staticmethod(lambda shape, _: np.ones(shape))
 
     def __init__(self, *, momentum: float = 0.1, eps: float = 1e-5) -> None:
         check_settings(momentum, eps)
@@ -174,12 +187,13 @@ class BatchNorm(Weighted):
     def forward(self, x: Tensor) -> Tensor:
         if not self.built:
             x = as_tensor(x)
-            self.create(x, np.ones(_channels(x)))
-            self.running_mean = Tensor(np.zeros(_channels(x)), device=x.device)
-            self.running_var = Tensor(np.ones(_channels(x)), device=x.device)
+            self.create(_channels(x), x.device)
         state = self.weight, self.bias, self.running_mean, self.running_var
         training = self.training and not self.frozen
         return batch_norm(x, *state, training=training, momentum=self.momentum, eps=self.eps)
+
+    def weight_shape(self, inputs: int) -> Shape:
+        return (inputs,)
 
     def multiply_adds(self, output_shape: Shape) -> int:
         return 0  # published counts leave it out, since it can be folded into the layer before
@@ -193,10 +207,14 @@ def _channels(x: Tensor) -> int:
 
 class Pool2D(Layer):
     def __init__(self, size: Size, *, stride: Size | None = None, padding: Padding = 0) -> None:
-        self.size, self.stride, self.padding = pair(size, "size"), stride, padding
+        self.size, self.stride, self.padding = check_pair(size, "size"), stride, padding
         _check_steps(padding, stride=size if stride is None else stride)
 
+    def window_on(self, x_shape: Shape) -> Window:
+        return window_over(x_shape, self.size, self.stride or self.size, self.padding, 1)
 
+
+@built_in
 class MaxPool2D(Pool2D):
     """The largest value in each window."""
 
@@ -204,6 +222,7 @@ class MaxPool2D(Pool2D):
         return max_pool2d(x, self.size, stride=self.stride, padding=self.padding)
 
 
+@built_in
 class AvgPool2D(Pool2D):
     """The mean of each window."""
 
@@ -211,6 +230,7 @@ class AvgPool2D(Pool2D):
         return avg_pool2d(x, self.size, stride=self.stride, padding=self.padding)
 
 
+@built_in
 class GlobalAvgPool2D(Layer):
     """The mean of each channel: (batch, height, width, channels) becomes (batch, channels)."""
 
@@ -219,6 +239,7 @@ class GlobalAvgPool2D(Layer):
         return shaping.flatten(avg_pool2d(x, (x.shape[1], x.shape[2])))
 
 
+@built_in
 class Dropout(Layer):
     """In training, zeroes a random share `rate` of its input."""
 
@@ -229,21 +250,6 @@ class Dropout(Layer):
         return dropout(x, self.rate, training=self.training)
 
 
+@built_in
 class Flatten(Layer):
     forward = staticmethod(shaping.flatten)
-
-
-class ReLU(Layer):
-    forward = staticmethod(activations.relu)
-
-
-class Tanh(Layer):
-    forward = staticmethod(activations.tanh)
-
-
-class Sigmoid(Layer):
-    forward = staticmethod(activations.sigmoid)
-
-
-class Softmax(Layer):
-    forward = staticmethod(activations.softmax)

@@ -1,18 +1,21 @@
 """Module: a piece of a network that holds its parameters."""
 
 import functools
+import reprlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
 
-from minidl import autograd, replays
-from minidl.devices import backend_for, use_backend
-from minidl.errors import Foreign, ShapeError
-from minidl.ops.windows import NCHW, whole
-from minidl.tensor import Tensor, as_tensor
+from minidl.checks import NCHW_HINT, check_int
+from minidl.core import graph
+from minidl.core.tensor import Tensor, as_tensor
+from minidl.errors import RenamedAttribute, ShapeError
+from minidl.nn import printing
+from minidl.runtime import watching
+from minidl.runtime.devices import backend_for, use_backend
 from minidl_kernels import Shape
 
 # (module, its inputs, a function that runs it on inputs) -> its output
@@ -56,7 +59,9 @@ class Module:
     task: str | None = None  # what kind of answer its outputs are: see `tasks.TASKS`
     classes: list[Any] | None = None  # what each output stands for
     preprocessing: Any = None  # how a picture becomes an input: see `data.Preprocessing`
-    trainable = requires_grad = Foreign("to say what is trained, call freeze() or unfreeze()")
+    trainable = requires_grad = RenamedAttribute(
+        "to say what is trained, call freeze() or unfreeze()"
+    )
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -86,7 +91,7 @@ class Module:
         if expected and len(expected) == 3 and isinstance(x, Tensor):
             height, width, channels = expected
             if x.shape[1:] == (channels, height, width) != expected:
-                raise ShapeError(f"expected images of shape {expected}, got {x.shape}{NCHW}")
+                raise ShapeError(f"expected images of shape {expected}, got {x.shape}{NCHW_HINT}")
         return x
 
     def _locate(self, error: ShapeError) -> None:
@@ -99,7 +104,7 @@ class Module:
         """Create the weights for examples of this shape, by passing a blank one through."""
         if not np.iterable(input_shape):
             raise TypeError(f"input_shape must be a tuple of sizes, not {input_shape!r}")
-        shape = tuple(whole(length, "input_shape") for length in input_shape)
+        shape = tuple(check_int(length, "input_shape") for length in input_shape)
         with self.evaluating(), use_backend("reference"), observe(None):  # compiles no kernel
             self(np.zeros((1, *shape), np.float32))
         self.input_shape, self.device = shape, self.device  # so that no call has to look for it
@@ -108,6 +113,14 @@ class Module:
     def multiply_adds(self, output_shape: Shape) -> int:
         """The work that this layer itself does to give an output of that shape."""
         return 0
+
+    @reprlib.recursive_repr()  # a module may hold the one that holds it
+    def __repr__(self) -> str:
+        return printing.tree(self, self._printed_members())
+
+    def _printed_members(self) -> Iterable[tuple[str, Any]]:
+        pairs = self.members()
+        return [(name, m) for name, m in pairs if isinstance(m, Module) or m.role == "parameter"]
 
     # What it holds
 
@@ -150,8 +163,8 @@ class Module:
 
     @property
     def training(self) -> bool:
-        if replays.watchers:
-            replays.note(self, "consulted")
+        if watching.watchers:
+            watching.note(self, "consulted")
         return _thread.modes.get(id(self), self._training)
 
     @training.setter
@@ -185,7 +198,7 @@ class Module:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        with self.in_mode(False), autograd.no_grad():
+        with self.in_mode(False), graph.no_grad():
             yield
 
     def freeze(self, frozen: bool = True) -> Self:
@@ -229,8 +242,8 @@ def held_in_eval(model: Module) -> list[Module]:
     if model.mode_is_own and any(part.training for part in chosen):
         chosen = [model]  # model.eval(), then head.train()
     held = {id(m): m for part in chosen for m in part.modules() if not m.training}
-    whole = model.mode_is_own and all(id(module) in held for module in model.modules()[1:])
-    return [] if whole else list(held.values())
+    everything = model.mode_is_own and all(id(module) in held for module in model.modules()[1:])
+    return [] if everything else list(held.values())
 
 
 def _move(tensor: Tensor, device: str | None, dtype: str | None) -> None:

@@ -1,111 +1,91 @@
-"""Non-linear functions. Each gradient is written in terms of the output, which is kept anyway."""
+"""Non-linear functions of each value, without which a stack of layers would be one linear map."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from minidl.autograd import Gradients, Op
-from minidl.errors import ShapeError
-from minidl.ops import fusion
-from minidl.probabilities import Probabilities
-from minidl.tensor import Tensor, adopt, apply, as_tensor
-from minidl_kernels import Activation, Array
+from minidl.core.graph import Gradients, Op
+from minidl.core.tensor import Tensor, apply, as_tensor
+from minidl_kernels import Array, Formula
 
 
-def logistic(x: Any) -> Any:
-    return 1 / (1 + np.exp(-x))  # if exp overflows to inf, this is still right
+class Activation:
+    """Two formulas: `forward(x)`, and `backward(grad, x)`, which gives the gradient of x.
+
+    Write `backward(grad, y)` instead if the output y is enough: then x need not be kept.
+    """
+
+    forward: ClassVar[Formula]
+    backward: ClassVar[Formula]
+    monotone = False  # it never decreases, so it may swap places with a max-pool
+
+    def __init_subclass__(cls) -> None:
+        cls.uses_output = cls.backward.__code__.co_varnames[1] == "y"
+
+    uses_output: ClassVar[bool]
 
 
-RELU = Activation("relu", lambda x: np.maximum(x, 0), lambda grad, y: np.where(y <= 0, 0, grad))
-TANH = Activation("tanh", np.tanh, lambda grad, y: grad * (1 - y * y))
-SIGMOID = Activation("sigmoid", logistic, lambda grad, y: grad * y * (1 - y))
+class ReLU(Activation):
+    monotone = True
+
+    def forward(x: Any) -> Any:
+        return np.maximum(x, 0)
+
+    def backward(grad: Any, y: Any) -> Any:
+        return np.where(y <= 0, 0, grad)
+
+
+class Tanh(Activation):
+    monotone = True
+
+    def forward(x: Any) -> Any:
+        return np.tanh(x)
+
+    def backward(grad: Any, y: Any) -> Any:
+        return grad * (1 - y * y)
+
+
+class Sigmoid(Activation):
+    monotone = True
+
+    def forward(x: Any) -> Any:
+        return 1 / (1 + np.exp(-x))  # if exp overflows to inf, this is still right
+
+    def backward(grad: Any, y: Any) -> Any:
+        return grad * y * (1 - y)
 
 
 class Activate(Op):
-    def __init__(self, activation: Activation) -> None:
-        self.activation = activation
+    """The op that runs an activation's formulas over whole arrays."""
+
+    elementwise = True
+
+    def __init__(self, activation: type[Activation]) -> None:
+        self.activation, self.monotone = activation, activation.monotone
 
     @property
     def name(self) -> str:
-        return self.activation.name
+        return self.activation.__name__.lower()
 
     def forward(self, x: Array) -> Array:
-        self.y = self.backend.map(self.activation.forward, x)
-        return self.y
+        y = self.backend.map(self.activation.forward, x)
+        self.saved = y if self.activation.uses_output else x
+        return y
 
     def backward(self, grad: Array) -> Gradients:
-        return [self.backend.map(self.activation.backward, grad, self.y)]
-
-
-class LogSoftmax(Op):
-    def forward(self, x: Array) -> Array:
-        self.y = self.backend.log_softmax(x)
-        return self.y
-
-    def backward(self, grad: Array) -> Gradients:
-        total = self.backend.sum(grad, (grad.ndim - 1,))
-        return [self.backend.map(_log_softmax_grad, grad, self.y, total)]
-
-
-def _log_softmax_grad(grad: Any, y: Any, total: Any) -> Any:
-    return grad - np.exp(y) * total
-
-
-class Softmax(Op):
-    def forward(self, x: Array) -> Array:
-        _, powers, total = self.backend.softmax_terms(x)
-        self.y = self.backend.map(np.divide, powers, total)
-        return self.y
-
-    def backward(self, grad: Array) -> Gradients:
-        total = self.backend.sum(self.backend.map(np.multiply, grad, self.y), (grad.ndim - 1,))
-        return [self.backend.map(_softmax_grad, grad, self.y, total)]
-
-
-def _softmax_grad(grad: Any, y: Any, total: Any) -> Any:
-    return y * (grad - total)
+        return [self.backend.map(self.activation.backward, grad, self.saved)]
 
 
 def relu(x: Any) -> Tensor:
     """max(x, 0)"""
-    return _activate(RELU, as_tensor(x))
+    return apply(Activate(ReLU), as_tensor(x))
 
 
 def tanh(x: Any) -> Tensor:
     """Squash into -1..1."""
-    return _activate(TANH, as_tensor(x))
+    return apply(Activate(Tanh), as_tensor(x))
 
 
 def sigmoid(x: Any) -> Tensor:
     """1 / (1 + exp(-x))"""
-    x = as_tensor(x)
-    return _remember_logits(_activate(SIGMOID, x), "sigmoid", x)
-
-
-def softmax(x: Any) -> Tensor:
-    """Turn scores along the last axis into probabilities that sum to 1."""
-    x = _scores(x)
-    return _remember_logits(apply(Softmax(), x), "softmax", x)
-
-
-def log_softmax(x: Any) -> Tensor:
-    """The logarithm of `softmax`, finite even where that rounds to 0."""
-    return apply(LogSoftmax(), _scores(x))
-
-
-def _activate(activation: Activation, x: Tensor) -> Tensor:
-    return fusion.extend(Activate(activation), x.shape, x, activation=activation)
-
-
-def _scores(x: Any) -> Tensor:
-    scores = as_tensor(x)
-    if not scores.shape or not scores.shape[-1]:
-        raise ShapeError(f"softmax needs scores along the last axis, got shape {scores.shape}")
-    return scores
-
-
-def _remember_logits(y: Tensor, function: str, x: Tensor) -> Tensor:
-    logits = adopt(x._value, x.device)  # as of now, whatever is assigned to x later
-    logits.node = x.node if y.requires_grad else None
-    y.probabilities = Probabilities(function, logits)
-    return y
+    return apply(Activate(Sigmoid), as_tensor(x))

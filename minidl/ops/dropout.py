@@ -4,22 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from minidl import randomness, replays
-from minidl.autograd import Gradients, Op
-from minidl.tensor import Tensor, apply, as_tensor
+from minidl.core.graph import Gradients, Op
+from minidl.core.tensor import Tensor, apply, as_tensor
+from minidl.ops.host import FromHost
+from minidl.runtime import randomness
 from minidl_kernels import Array
 
 
 class Dropout(Op):
     """The mask follows from a key, so the backward pass draws it again instead of storing it."""
 
-    mixes = True
+    elementwise = keeps_probabilities = True
 
-    def __init__(self, rate: float) -> None:
-        self.rate = rate
+    def __init__(self, rate: float, key: Array) -> None:
+        self.rate, self.key = rate, key
 
     def forward(self, x: Array) -> Array:
-        self.key = replays.fresh(self.backend, (1,), np.uint64, _new_key)
         return self.backend.dropout(x, self.rate, self.key)
 
     def backward(self, grad: Array) -> Gradients:
@@ -38,5 +38,8 @@ def check_rate(rate: float) -> float:
 
 def dropout(x: Any, rate: float, *, training: bool) -> Tensor:
     """In training, zero a share `rate` of the values and scale the rest up to keep the mean."""
-    x, rate = as_tensor(x), check_rate(rate)
-    return apply(Dropout(rate), x) if training and rate else x
+    values, rate = as_tensor(x), check_rate(rate)
+    if not (training and rate):
+        return values
+    key = apply(FromHost(_new_key, (1,), np.uint64, values.device))
+    return apply(Dropout(rate, key.array), values)

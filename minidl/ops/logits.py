@@ -1,23 +1,29 @@
 """Go back from probabilities to their logits: the log of a rounded probability is unstable."""
 
-import copy
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from minidl.autograd import Node, Op
-from minidl.probabilities import function_behind
-from minidl.tensor import Tensor, adopt, apply
+from minidl.core.graph import Node, Op
+from minidl.core.tensor import Tensor, apply
+from minidl.ops.probabilities import Probabilities, probability_function
 
 
 class OnLogits(Op):
-    """A loss. If `watched`, `backward` also gives the gradient of the probabilities, last."""
+    """A loss that may have gone round some probabilities, straight to their logits."""
 
-    watched = False
+    bypassed: Sequence[Node] = ()  # the probabilities' node, and those of their rearrangements
+
+    def probabilities_need_grad(self) -> bool:
+        """Whether one of those has had `retain_grad`. Then `backward` gives their gradient too."""
+        return any(node.grad_owner() is not None for node in self.bypassed)
 
 
-def behind(scores: Tensor, function: str) -> Tensor:
+def logits_of(scores: Tensor, function: str) -> Tensor:
     """The input of the `function` that gave `scores`; or `scores`, if they are logits already."""
-    source, trail = function_behind(scores, function), scores.probabilities
+    trail: Probabilities | None = scores.probabilities
+    source = probability_function(scores, function)
     if trail is None and (source or _given_as_chances(scores, function)):
         raise ValueError(
             f"these scores look like probabilities, but md.{function} did not make them: pass "
@@ -28,17 +34,17 @@ def behind(scores: Tensor, function: str) -> Tensor:
     if source != function:
         other = "binary_cross_entropy" if source == "sigmoid" else "cross_entropy"
         raise ValueError(f"these scores come from {source}: use {other}, or end with {function}")
-    logits, steps = trail.logits, trail.steps
+    logits = trail.logits
     if (
         logits is None
         or (scores.requires_grad and not logits.requires_grad)
-        or (function == "softmax" and not _keeps_rows(logits, steps))
+        or (function == "softmax" and not _keeps_rows(trail))
     ):
         raise ValueError(
             f"these scores were changed after {function}, so their logits are lost: "
             f"pass the logits, or the output of {function} as it is"
         )
-    return _replay(steps, logits if scores.requires_grad else logits.detach())
+    return trail.rearrange(logits if scores.requires_grad else logits.detach())
 
 
 def _given_as_chances(scores: Tensor, function: str) -> bool:
@@ -49,50 +55,41 @@ def _given_as_chances(scores: Tensor, function: str) -> bool:
     return bool(values.min() >= 0 and values.max() <= 1 and (values % 1).any())
 
 
-def _replay(steps: tuple[Op, ...], x: Tensor) -> Tensor:
-    for step in steps:
-        x = apply(copy.copy(step), x)
-    return x
-
-
-def _keeps_rows(logits: Tensor, steps: tuple[Op, ...]) -> bool:
-    """Whether each row after the steps holds all of one row from before them."""
+def _keeps_rows(trail: Probabilities) -> bool:
+    """Whether each row after the rearrangements holds all of one row from before them."""
+    steps = tuple(step for step in trail.steps if not step.elementwise)
     if not steps:
         return True
-    classes = logits.shape[-1]
-    numbered = adopt(np.arange(logits.size).reshape(logits.shape))
-    places = _replay(tuple(s for s in steps if s.name != "Move"), numbered).numpy()
+    classes = trail.logits.shape[-1]
+    numbered = Tensor.wrap(np.arange(trail.logits.size).reshape(trail.logits.shape))
+    places = trail._replace(steps=steps).rearrange(numbered).numpy()
     if places.shape[-1:] != (classes,):
         return False
     whole_rows = places[..., :1] // classes * classes + np.arange(classes)
     return bool((np.sort(places) == whole_rows).all())
 
 
-def apply_loss(op: OnLogits, scores: Tensor, logits: Tensor, labels: object) -> Tensor:
+def apply_loss(op: OnLogits, scores: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+    """`apply(op, logits, labels)`. If `scores` are probabilities, they can have a gradient too."""
     loss = apply(op, logits, labels)
     if loss.node and scores.node and scores.probabilities and logits is not scores:
-        passed = [scores.node]
+        nodes = [scores.node]
         for _ in scores.probabilities.steps:
-            passed += filter(None, passed[-1].inputs)
-        loss.node = Bypass(loss.node, passed[::-1])
+            nodes += filter(None, nodes[-1].inputs)
+        op.bypassed = nodes
+        loss.node.inputs = [*loss.node.inputs, _dead_end(nodes)]
     return loss
 
 
-class Bypass(Node):
-    """A loss that went round the probabilities, which may still be asked for their gradient.
+def _dead_end(nodes: list[Node]) -> Node:
+    """A copy of a chain, newest first, that stops before the logits: they have their gradient."""
+    last: list[Node] = []
+    for node in reversed(nodes):
+        last = [Node(node.shape, node.op if last else None, last)]
+        last[0].sequence_number = node.sequence_number
+        last[0].grad_owner = partial(_current_owner, node)
+    return last[0]
 
-    They get it through a dead-end copy of their nodes, so that it never reaches the logits twice.
-    """
 
-    def __init__(self, plain: Node, passed: list[Node]) -> None:
-        super().__init__(plain.shape, plain.dtype, plain.op, plain.inputs)
-        self.value, self.passed = plain.value, passed
-
-    def prepare(self) -> None:
-        passed, self.passed = self.passed, []
-        if isinstance(self.op, OnLogits) and any(node.owner() is not None for node in passed):
-            last: list[Node] = []
-            for node in passed:
-                last = [Node(node.shape, node.dtype, node.op if last else None, last)]
-                last[0].time, last[0].owner = node.time, node.owner
-            self.op.watched, self.inputs = True, [*self.inputs, *last]
+def _current_owner(node: Node) -> object:
+    return node.grad_owner()

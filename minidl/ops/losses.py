@@ -1,15 +1,17 @@
 """Losses. Each gives one number: the mean over the batch."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from minidl import replays
-from minidl.autograd import Gradients, Op
+from minidl.core.graph import Gradients, Op
+from minidl.core.tensor import Tensor, apply, as_tensor, to_same_device
 from minidl.errors import ShapeError
-from minidl.ops.activations import logistic
-from minidl.ops.logits import OnLogits, apply_loss, behind
-from minidl.tensor import Tensor, adopt, as_tensor, together
+from minidl.ops.activations import Sigmoid
+from minidl.ops.host import FromHost, check_on_host
+from minidl.ops.logits import OnLogits, apply_loss, logits_of
+from minidl.runtime.purity import pure
 from minidl_kernels import Array, Shape
 
 
@@ -22,28 +24,32 @@ class CrossEntropy(OnLogits):
     def forward(self, logits: Array, targets: Array) -> Array:
         self.log_p, self.targets = self.backend.log_softmax(logits), targets
         self.rows = logits.size // logits.shape[-1]
-        return _total(self, self.backend.map(_surprise, self.log_p, targets), self.rows)
+        return _mean(
+            self, self.backend.map(_negative_log_likelihood, self.log_p, targets), self.rows
+        )
 
     def backward(self, grad: Array) -> Gradients:
-        scale = self.backend.xp.asarray(grad / self.rows)
+        log_p, targets, scale = self.log_p, self.targets, self.backend.xp.asarray(grad / self.rows)
         # Rounded probabilities do not quite sum to 1.
-        total = 1.0 if self.one_hot else self.backend.sum(self.targets, (self.targets.ndim - 1,))
+        total = 1.0 if self.one_hot else self.backend.sum(targets, (targets.ndim - 1,))
         return [
-            self.backend.map(_softmax_error, self.log_p, self.targets, total, scale),
-            self.backend.map(_label_error, self.log_p, scale) if self.needs[1] else None,
-            self.backend.map(_slope, self.log_p, self.targets, scale) if self.watched else None,
+            self.backend.map(_logits_grad, log_p, targets, total, scale),
+            self.backend.map(_labels_grad, log_p, scale) if self.needs_grad[1] else None,
+            self.backend.map(_probabilities_grad, log_p, targets, scale)
+            if self.probabilities_need_grad()
+            else None,
         ]
 
 
-def _surprise(log_p: Any, target: Any) -> Any:
+def _negative_log_likelihood(log_p: Any, target: Any) -> Any:
     return np.where(target == 0, 0 * np.maximum(log_p, -1), -target * log_p)  # 0 * -inf is 0 here
 
 
-def _softmax_error(log_p: Any, target: Any, total: Any, scale: Any) -> Any:
+def _logits_grad(log_p: Any, target: Any, total: Any, scale: Any) -> Any:
     return (np.exp(log_p) * total - target) * scale
 
 
-def _slope(log_p: Any, target: Any, scale: Any) -> Any:
+def _probabilities_grad(log_p: Any, target: Any, scale: Any) -> Any:
     """-target / p: the gradient of a probability."""
     return np.where(target == 0, 0, -target * np.exp(-log_p) * scale)
 
@@ -54,71 +60,77 @@ class BinaryCrossEntropy(OnLogits):
     def forward(self, logits: Array, targets: Array) -> Array:
         self.logits, self.targets = logits, targets
         terms = np.maximum(logits, 0) - logits * targets + np.log1p(np.exp(-abs(logits)))
-        return _total(self, terms, logits.size)
+        return _mean(self, terms, logits.size)
 
     def backward(self, grad: Array) -> Gradients:
         scale = self.backend.xp.asarray(grad / self.logits.size)
         operands = self.logits, self.targets, scale
         return [
-            self.backend.map(_sigmoid_error, *operands),
-            self.backend.map(_label_error, self.logits, scale) if self.needs[1] else None,
-            self.backend.map(_binary_slope, *operands) if self.watched else None,
+            self.backend.map(_binary_logits_grad, *operands),
+            self.backend.map(_labels_grad, self.logits, scale) if self.needs_grad[1] else None,
+            self.backend.map(_binary_probabilities_grad, *operands)
+            if self.probabilities_need_grad()
+            else None,
         ]
 
 
-def _sigmoid_error(logit: Any, target: Any, scale: Any) -> Any:
-    return (logistic(logit) - target) * scale
+def _binary_logits_grad(logit: Any, target: Any, scale: Any) -> Any:
+    return (Sigmoid.forward(logit) - target) * scale
 
 
-def _binary_slope(logit: Any, target: Any, scale: Any) -> Any:
-    yes, no = np.log(logistic(logit)), np.log(logistic(-logit))
-    return _slope(yes, target, scale) - _slope(no, 1 - target, scale)
+def _binary_probabilities_grad(logit: Any, target: Any, scale: Any) -> Any:
+    yes, no = np.log(Sigmoid.forward(logit)), np.log(Sigmoid.forward(-logit))
+    return _probabilities_grad(yes, target, scale) - _probabilities_grad(no, 1 - target, scale)
 
 
-def _label_error(score: Any, scale: Any) -> Any:
+def _labels_grad(score: Any, scale: Any) -> Any:
     return -score * scale
 
 
-def _total(op: Op, terms: Array, count: int) -> Array:
+def _mean(op: Op, terms: Array, count: int) -> Array:
     mean: Array = op.backend.xp.asarray(terms.sum() / count)
     return mean
 
 
+@pure
 def cross_entropy(scores: Any, labels: Any) -> Tensor:
     """`scores` are logits, or the output of `softmax`. Labels are class numbers or one-hot rows."""
-    scores, given = _in_order(scores, labels)
-    logits = behind(scores, "softmax")
+    scores, given = _check_arguments(scores, labels)
+    logits = logits_of(scores, "softmax")
     if not logits.shape or logits.shape[-1] < 2:
         raise ShapeError(
             f"cross_entropy needs a score for each of several classes, got shape {logits.shape}; "
             "for a single output use binary_cross_entropy"
         )
     if given.shape != logits.shape:
-        return apply_loss(CrossEntropy(True), scores, logits, _one_hot_beside(given, logits))
-    replays.every_time(lambda: _check_rows(np.asarray(given)))
-    return apply_loss(CrossEntropy(False), scores, logits, _beside(labels, logits))
+        return apply_loss(CrossEntropy(True), scores, logits, _one_hot_targets(given, logits))
+    check_on_host(_check_rows, labels=given)
+    return apply_loss(CrossEntropy(False), scores, logits, _targets(labels, logits))
 
 
+@pure
 def binary_cross_entropy(scores: Any, labels: Any) -> Tensor:
     """`scores` are logits, or the output of `sigmoid`. Labels are 0, 1 or in between."""
-    scores, given = _in_order(scores, labels)
-    logits = behind(scores, "sigmoid")
+    scores, given = _check_arguments(scores, labels)
+    logits = logits_of(scores, "sigmoid")
     _check_same_shape(logits.shape, given.shape)
-    replays.every_time(lambda: _check_between(np.asarray(given)))
-    targets = _beside(labels, logits).reshape(logits.shape)
+    check_on_host(_check_between, labels=given)
+    targets = _targets(labels, logits).reshape(logits.shape)
     return apply_loss(BinaryCrossEntropy(), scores, logits, targets)
 
 
+@pure
 def each_against_the_rest(scores: Tensor, labels: Tensor) -> Tensor:
     """Binary cross-entropy for a sigmoid for each class, where the labels are class numbers."""
-    logits = behind(scores, "sigmoid")
-    return apply_loss(BinaryCrossEntropy(), scores, logits, _one_hot_beside(labels, logits))
+    logits = logits_of(scores, "sigmoid")
+    return apply_loss(BinaryCrossEntropy(), scores, logits, _one_hot_targets(labels, logits))
 
 
+@pure
 def mse(a: Any, b: Any) -> Tensor:
     """The mean squared difference."""
-    a = _batch(as_tensor(a, like=b if isinstance(b, Tensor) else None))
-    a, b = together(a, b)
+    a = _batch(as_tensor(a, like=b))
+    a, b = to_same_device(a, b)
     _check_same_shape(a.shape, b.shape)
     return ((a - b.reshape(a.shape)) ** 2).mean()  # type: ignore[no-any-return]
 
@@ -154,11 +166,9 @@ def _batch(scores: Any) -> Tensor:
     return batch
 
 
-def _in_order(scores: Any, labels: Any) -> tuple[Tensor, Tensor | Array]:
+def _check_arguments(scores: Any, labels: Any) -> tuple[Tensor, Tensor | Array]:
     """Keras takes the labels first, and that order would give a plausible number here too."""
     scores = _batch(scores)
-    if isinstance(labels, Tensor) and labels.backend.captures:
-        replays.refuse("its labels are on the GPU, from where they must be fetched to be checked")
     predicted = isinstance(labels, Tensor) and labels.probabilities
     plain = not (scores.probabilities or scores.requires_grad)
     if predicted and plain and scores.numpy().any() and np.isin(scores.numpy(), (0, 1)).all():
@@ -173,18 +183,18 @@ def _numbers(labels: Any) -> Array:
     return given
 
 
-def _beside(labels: Any, scores: Tensor) -> Tensor:
+def _targets(labels: Any, scores: Tensor) -> Tensor:
     """Labels may stay on the host, where checking them makes no device wait."""
     return as_tensor(labels, like=scores).to(scores.device)
 
 
-def _one_hot_beside(labels: Tensor | Array, logits: Tensor) -> Tensor:
+def _one_hot_targets(labels: Tensor | Array, logits: Tensor) -> Tensor:
     shape = logits.shape
     if labels.shape not in (shape[:-1], (*shape[:-1], 1)):
         raise ShapeError(f"scores {shape} need labels of shape {shape[:-1]}, got {labels.shape}")
     dtype = logits.dtype if logits.dtype.kind == "f" else np.float32
-    rows = replays.fresh(logits.backend, shape, dtype, lambda: _one_hot(np.asarray(labels), shape))
-    return adopt(rows, logits.device)
+    encode = partial(_one_hot, shape=shape)
+    return apply(FromHost(encode, shape, dtype, logits.device, labels=labels))
 
 
 def _one_hot(labels: Array, shape: Shape) -> Array:

@@ -1,24 +1,23 @@
-"""Pooling: shrink each channel by summarising small windows."""
+"""Pooling shrinks each channel. Its sums are in minidl_kernels/reference/pooling.py."""
 
 from typing import Any
 
-from minidl.autograd import Gradients, Op
-from minidl.errors import ShapeError
-from minidl.ops import fusion
-from minidl.ops.windows import Padding, Size, window_over
-from minidl.tensor import Tensor, apply, as_tensor
-from minidl_kernels import Array, Shape, Window
+from minidl.core.graph import Gradients, Op
+from minidl.core.tensor import Tensor, apply, as_tensor
+from minidl.ops.windows import Padding, Size, pool_window
+from minidl_kernels import Array, Window
 
 
 class MaxPool2d(Op):
-    mixes = True
+    monotone = keeps_probabilities = True
+    window: Window
 
     def __init__(self, window: Window) -> None:
         self.window = window
 
     def forward(self, x: Array) -> Array:
         self.x_shape = x.shape
-        y, self.winners = self.backend.max_pool(x, self.window)
+        y, self.winners = self.backend.max_pool(x, self.window)  # and where in its window each is
         return y
 
     def backward(self, grad: Array) -> Gradients:
@@ -26,7 +25,8 @@ class MaxPool2d(Op):
 
 
 class AvgPool2d(Op):
-    mixes = True
+    keeps_probabilities = True
+    window: Window
 
     def __init__(self, window: Window) -> None:
         self.window = window
@@ -42,23 +42,10 @@ class AvgPool2d(Op):
 def max_pool2d(x: Any, size: Size, *, stride: Size | None = None, padding: Padding = 0) -> Tensor:
     """The largest value in each window. A tie goes to the first; `stride` defaults to `size`."""
     x = as_tensor(x)
-    window = _pool_window(x.shape, size, stride, padding)
-    shape = window.output_shape(x.shape, x.shape[3])
-    return fusion.extend(MaxPool2d(window), shape, x, pool=window)
+    return apply(MaxPool2d(pool_window(x.shape, size, stride, padding)), x)
 
 
 def avg_pool2d(x: Any, size: Size, *, stride: Size | None = None, padding: Padding = 0) -> Tensor:
     """The mean of each window, in which padding counts as zeros."""
     x = as_tensor(x)
-    return apply(AvgPool2d(_pool_window(x.shape, size, stride, padding)), x)
-
-
-def _pool_window(shape: Shape, size: Size, stride: Size | None, padding: Padding) -> Window:
-    window = window_over(shape, size, size if stride is None else stride, padding, 1)
-    (height, width), (top, left), (bottom, right) = window.size, window.before, window.after
-    if max(top, bottom) > height // 2 or max(left, right) > width // 2:
-        raise ShapeError(
-            f"padding {padding} is more than half of the {height}x{width} window, "
-            f"over images of shape {shape}"
-        )
-    return window
+    return apply(AvgPool2d(pool_window(x.shape, size, stride, padding)), x)

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minidl.autograd import Gradients, Op
+from minidl.core.graph import Gradients, Op, grad_mode
+from minidl.core.tensor import Tensor, apply, as_tensor
 from minidl.errors import ShapeError
-from minidl.numpy_calls import wants_gradient
-from minidl.tensor import Tensor, apply, as_tensor
-from minidl_kernels import Array, Pair
+from minidl.runtime.numpy_calls import any_requires_grad
+from minidl_kernels import Array, Pair, Window
 
 
 class Concatenate(Op):
-    mixes = True
+    keeps_probabilities = True
 
     def __init__(self, axis: int) -> None:
-        self.axis = axis
+        self.axis, self.reads_along = axis, (axis,)
 
     def forward(self, *parts: Array) -> Array:
         self.cuts = np.cumsum([part.shape[self.axis] for part in parts[:-1]]).tolist()
@@ -29,10 +29,14 @@ class Concatenate(Op):
 
 
 class Pad(Op):
-    mixes = True
+    keeps_probabilities = True
 
     def __init__(self, widths: list[Pair], value: float) -> None:
         self.widths, self.value = widths, value
+        self.reads_along = tuple(axis for axis, sides in enumerate(widths) if any(sides))
+        if len(widths) == 4 and not any(widths[0]):  # images: as a padded window of one pixel
+            before, after = zip(*widths[1:3])
+            self.window = Window((1, 1), before=before, after=after)
 
     def forward(self, x: Array) -> Array:
         sides = list(zip(x.shape, self.widths))
@@ -68,7 +72,7 @@ def pad(x: Any, widths: Any, *, value: float = 0) -> Tensor:
     x, table = as_tensor(x), np.asarray(widths)
     if table.dtype.kind not in "iu" or (table < 0).any():
         raise ValueError(f"widths must be whole numbers from 0, not {widths!r}")
-    if wants_gradient(value):
+    if grad_mode.enabled and any_requires_grad(value):
         raise TypeError("pad would drop this gradient: use md.pad(x - value, widths) + value")
     if table.shape not in [(), (2,), (1, 2), (x.ndim, 2)]:
         raise ShapeError(f"widths {widths!r} do not give (before, after) for shape {x.shape}")

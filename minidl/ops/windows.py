@@ -1,37 +1,17 @@
-"""Check a window's arguments against an image. Kernels trust what passes here."""
+"""Where a sliding window lies on an image, from its size, stride, padding and dilation."""
 
 import math
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
+from minidl.checks import check_images, check_pair, layout_hint
 from minidl.errors import ShapeError
 from minidl_kernels import Pair, Shape, Window
 
 Size = int | Pair
 Padding = str | int | Pair | tuple[Pair, Pair]
 
-LARGEST = 2**31 - 1  # of any one size, so that products of them stay exact in a kernel
 MARGIN = 128  # any image may be padded this far, and a larger one by its own size
-NCHW = "; this looks like NCHW, but images are NHWC: use x.transpose(0, 2, 3, 1)"
-
-
-def whole(value: Any, name: str, least: int = 1) -> int:
-    if type(value) is not int and not isinstance(value, np.integer):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if not least <= value <= LARGEST:
-        raise ValueError(f"{name} must be from {least} to {LARGEST}, not {value}")
-    return int(value)
-
-
-def pair(value: Any, name: str, least: int = 1) -> Pair:
-    """One number, or (rows, columns)."""
-    if not isinstance(value, (tuple, list)):
-        return (whole(value, name, least),) * 2
-    if len(value) != 2:
-        raise ValueError(f"{name} must be one number or two, not {value!r}")
-    return whole(value[0], name, least), whole(value[1], name, least)
 
 
 def margins(padding: Any) -> str | tuple[Pair, Pair]:
@@ -41,26 +21,25 @@ def margins(padding: Any) -> str | tuple[Pair, Pair]:
             raise ValueError(f'padding must be "valid", "same" or numbers, not {padding!r}')
         return padding if padding == "same" else ((0, 0), (0, 0))
     if isinstance(padding, (tuple, list)) and len(padding) == 2:
-        return pair(padding[0], "padding", 0), pair(padding[1], "padding", 0)
-    return (pair(padding, "padding", 0),) * 2
-
-
-def check_images(shape: Shape) -> None:
-    if len(shape) != 4:
-        hint = "; add the missing axis, as in x[None] or x[..., None]" if len(shape) == 3 else ""
-        raise ShapeError(f"expected (batch, height, width, channels), got shape {shape}{hint}")
-    if 0 in shape[1:]:
-        raise ShapeError(f"images of shape {shape} are empty")
-
-
-def layout_hint(shape: Shape) -> str:
-    """For error messages about an input whose channels seem to come first."""
-    return NCHW if len(shape) == 4 and shape[1] in (1, 3, 4) and min(shape[2:]) > 4 else ""
+        return check_pair(padding[0], "padding", 0), check_pair(padding[1], "padding", 0)
+    return (check_pair(padding, "padding", 0),) * 2
 
 
 def window_over(shape: Shape, size: Size, stride: Size, padding: Padding, dilation: Size) -> Window:
-    steps = pair(size, "the size"), pair(stride, "stride"), pair(dilation, "dilation")
-    return _place(shape, margins(padding), *steps)
+    size, stride = check_pair(size, "the size"), check_pair(stride, "stride")
+    dilation = check_pair(dilation, "dilation")
+    return _place(shape, margins(padding), size, stride, dilation)
+
+
+def pool_window(shape: Shape, size: Size, stride: Size | None, padding: Padding) -> Window:
+    window = window_over(shape, size, size if stride is None else stride, padding, 1)
+    (height, width), (top, left), (bottom, right) = window.size, window.before, window.after
+    if max(top, bottom) > height // 2 or max(left, right) > width // 2:
+        raise ShapeError(
+            f"padding {padding} is more than half of the {height}x{width} window, "
+            f"over images of shape {shape}"
+        )
+    return window
 
 
 @lru_cache(maxsize=1024)  # every step of training asks the same questions
@@ -81,7 +60,7 @@ def _place(shape: Shape, padding: Any, size: Pair, stride: Pair, dilation: Pair)
             f"padding of {tuple(sides)} is too much for images of shape {shape}: "
             f"the limit is {MARGIN}, or their size if that is larger"
         )
-    # A step that is never taken could be any length. Shortened, no kernel sizes a buffer by it.
+    # Kernels size buffers by these two, so cut short any that is too long ever to be taken.
     stride = min(stride[0], padded[0]), min(stride[1], padded[1])
     dilation = dilation[0] if size[0] > 1 else 1, dilation[1] if size[1] > 1 else 1
     return Window(size, stride, dilation, before, after)

@@ -8,11 +8,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from minidl import models, nn
+from minidl import nn
+from minidl.checks import check_int
+from minidl.core.tensor import Tensor
 from minidl.data.pixels import MAX_SIDE
-from minidl.nn.layers import Layer, Pool2D
-from minidl.ops.windows import whole, window_over
-from minidl.tensor import Tensor
+from minidl.nn.built_in import BUILT_IN, BuiltIn, is_built_in
 from minidl_kernels import Shape
 
 Entry = dict[str, Any]
@@ -20,29 +20,6 @@ Entry = dict[str, Any]
 MAX_DEPTH = 64
 MAX_LAYERS = 10_000  # counting a shared one each time that it is used
 MAX_INPUT = 4 * MAX_SIDE**2  # values in one example
-
-# The keys are part of the file format: they must outlive any renaming of the classes.
-BUILT_IN: dict[str, type[nn.Module]] = {
-    "Sequential": nn.Sequential,
-    "Residual": nn.Residual,
-    "ResNet": models.ResNet,
-    "Normalize": models.Normalize,
-    "Conv2D": nn.Conv2D,
-    "Dense": nn.Dense,
-    "BatchNorm": nn.BatchNorm,
-    "MaxPool2D": nn.MaxPool2D,
-    "AvgPool2D": nn.AvgPool2D,
-    "GlobalAvgPool2D": nn.GlobalAvgPool2D,
-    "Dropout": nn.Dropout,
-    "Flatten": nn.Flatten,
-    "ReLU": nn.ReLU,
-    "Tanh": nn.Tanh,
-    "Sigmoid": nn.Sigmoid,
-    "Softmax": nn.Softmax,
-}
-TYPE_NAMES = {kind: name for name, kind in BUILT_IN.items()}
-PARTS = {nn.Residual: ("main", "shortcut"), models.ResNet: ("backbone", "head")}
-STATISTICS = ("running_mean", "running_var")
 
 
 def describe(model: nn.Module) -> dict[str, Entry]:
@@ -57,27 +34,19 @@ def describe(model: nn.Module) -> dict[str, Entry]:
             "frozen": bool(module.frozen),
             "input_shape": module.input_shape,
         }
-        if _is_built_in(module, {key for key, _ in members}):
-            entry |= {"type": TYPE_NAMES[type(module)], "arguments": _arguments(module)}
+        if isinstance(module, BuiltIn) and _is_unaltered(module, {key for key, _ in members}):
+            arguments = {k: v for k, v in module.arguments().items() if not callable(v)}  # no init
+            entry |= {"type": type(module).__name__, "arguments": arguments}
         else:
             entry["custom"] = type(module).__name__
         table[name] = entry
     return table
 
 
-def _is_built_in(module: nn.Module, members: set[str]) -> bool:
-    """A subclass is not, nor is a layer given more parts: its arguments would not recreate it."""
-    usual = {*tensor_names(module), *PARTS.get(type(module), ())}
-    if isinstance(module, nn.Sequential):
-        usual = {str(position) for position in range(len(module))}
-    return type(module) in TYPE_NAMES and members <= usual and "forward" not in vars(module)
-
-
-def _arguments(module: nn.Module) -> dict[str, Any]:
-    if isinstance(module, nn.Residual):
-        return {"activation": module.activation}
-    given = module.arguments() if isinstance(module, Layer) else {}
-    return {name: value for name, value in given.items() if not callable(value)}  # as init may be
+def _is_unaltered(module: BuiltIn, members: set[str]) -> bool:
+    """Its arguments would not recreate a subclass, nor a layer that was given more parts."""
+    usual = {*module.tensor_shapes(1), *module.child_names()}
+    return is_built_in(module) and members <= usual and "forward" not in vars(module)
 
 
 def assemble(table: Mapping[str, Entry]) -> dict[str, nn.Module]:
@@ -105,56 +74,32 @@ def assemble(table: Mapping[str, Entry]) -> dict[str, nn.Module]:
 def _construct(entry: Entry, children: dict[str, nn.Module]) -> nn.Module:
     if entry["type"] not in BUILT_IN:
         raise ValueError(f"it has a layer of unknown type {entry['type']!r}")
-    kind: Any = BUILT_IN[entry["type"]]
     arguments = {name: _tuples(value) for name, value in entry["arguments"].items()}
-    if kind is nn.Sequential and not arguments:  # an input_shape would make it run
-        return nn.Sequential(*(children[str(position)] for position in range(len(children))))
-    if kind is nn.Sequential or children.keys() - PARTS.get(kind, ()):
+    module = BUILT_IN[entry["type"]].assemble(children, arguments)
+    if children.keys() - module.child_names():
         raise ValueError(f"a {entry['type']} has parts or arguments that do not belong to it")
-    if arguments.keys() & PARTS.get(kind, ()):
+    if arguments.keys() & module.child_names():
         raise ValueError(f"the parts of a {entry['type']} must be layers")
-    module: nn.Module = kind(**children, **arguments)
-    if isinstance(module, nn.Conv2D):
-        _check_window(module.kernel_size, module.stride, module.padding, module.dilation)
-    elif isinstance(module, Pool2D):
-        _check_window(module.size, 1 if module.stride is None else module.stride, module.padding, 1)
-    return module
-
-
-def _check_window(*arguments: Any) -> None:
-    """Layers leave this until they run."""
-    window = window_over((1, MAX_INPUT, MAX_INPUT, 1), *arguments)
-    if max(*window.before, *window.after) > MAX_SIDE:
+    window = module.window_on((1, MAX_INPUT, MAX_INPUT, 1))  # a layer checks this only as it runs
+    if window and max(*window.before, *window.after) > MAX_SIDE:
         raise ValueError(f"it pads by more than {MAX_SIDE} pixels")
+    return module
 
 
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
-def tensor_names(layer: nn.Module) -> tuple[str, ...]:
-    """The tensors that a built-in layer has once it is built."""
-    if isinstance(layer, nn.BatchNorm):
-        return ("weight", "bias", *STATISTICS)
-    if isinstance(layer, nn.Conv2D | nn.Dense):
-        return ("weight", "bias") if layer.use_bias else ("weight",)
-    return ()
-
-
 def tensor_shapes(layer: nn.Module, weight: Shape) -> dict[str, Shape]:
-    """Their shapes. A layer infers its input's width, so that is read from `weight`."""
-    width = max(1, weight[-2:][0]) if weight else 1
-    if isinstance(layer, nn.Conv2D):
-        weight = (*layer.kernel_size, width, layer.filters)
-    else:
-        weight = (width, layer.units) if isinstance(layer, nn.Dense) else (width,)
-    return {name: weight if name == "weight" else weight[-1:] for name in tensor_names(layer)}
+    """What an unbuilt layer will hold. The width of its input is read from `weight`."""
+    inputs = max(1, weight[-2:][0]) if weight else 1
+    return layer.tensor_shapes(inputs) if isinstance(layer, BuiltIn) else {}
 
 
 def input_shape(entry: Entry) -> Shape | None:
     if entry["input_shape"] is None:
         return None
-    shape = tuple(whole(length, "input_shape") for length in entry["input_shape"][:33])
+    shape = tuple(check_int(length, "input_shape") for length in entry["input_shape"][:33])
     if len(shape) > 32 or math.prod(shape) > MAX_INPUT:
         raise ValueError(f"its input shape {shape} holds more than {MAX_INPUT:,} values")
     return shape

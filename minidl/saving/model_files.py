@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from minidl import nn, scales, tasks
+from minidl.core.tensor import Tensor
 from minidl.data import Data, Preprocessing, as_dataset
-from minidl.devices import use_backend
 from minidl.files import FilePath
 from minidl.models import set_preprocessing
+from minidl.runtime.devices import use_backend
 from minidl.saving import architecture
 from minidl.saving.architecture import Entry
 from minidl.saving.files import one_line, read_file, write_file
-from minidl.tensor import Tensor
 from minidl_kernels import Array, Shape
 
 VERSION = 2  # raise it with any change that an older release would misread; go on reading them all
@@ -149,7 +149,7 @@ class _Plan:
     def match_tensors(self) -> None:
         """Find an array for each tensor that the model has, or will have once it is built."""
         self.existing = self.model.state()
-        self.new: list[tuple[nn.Module, str, str]] = []  # layer, attribute, array
+        self.new: list[tuple[Any, str, str]] = []  # layer, attribute, array
         saved = {name for entry in self.table.values() for name in entry["tensors"].values()}
         if lost := saved - self.arrays.keys():
             raise ValueError(f"the tensor {min(lost)!r} is missing")
@@ -159,10 +159,10 @@ class _Plan:
             if layer.built:
                 continue
             names = self.table[path]["tensors"] if path in self.table else {}
-            if not architecture.tensor_names(layer):
-                raise ValueError(f"layer {path!r} has no weights yet: call build(shape) first")
             weight = self.arrays[names["weight"]].shape if "weight" in names else ()
-            for kind, shape in architecture.tensor_shapes(layer, weight).items():
+            if not (shapes := architecture.tensor_shapes(layer, weight)):
+                raise ValueError(f"layer {path!r} has no weights yet: call build(shape) first")
+            for kind, shape in shapes.items():
                 self.check(names.get(kind), f"{path}.{kind}".lstrip("."), shape, "f")
                 self.new.append((layer, kind, names[kind]))
         if extra := saved - self.existing.keys() - {name for _, _, name in self.new}:
@@ -185,7 +185,7 @@ class _Plan:
         for layer, kind, name in self.new:
             if name not in tensors:
                 tensors[name] = self.upload(name, layer.device)
-                tensors[name].requires_grad = kind not in architecture.STATISTICS
+                tensors[name].requires_grad = kind not in layer.buffers
             setattr(layer, kind, tensors[name])
             vars(layer).setdefault("bias", None)
             layer.built = True

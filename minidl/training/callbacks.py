@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from minidl.checks import check_int
 from minidl.nn import Module
-from minidl.ops.windows import whole
 from minidl.optim import Optimizer
 from minidl.training.history import History
 from minidl_kernels import Array
@@ -68,7 +68,7 @@ class EarlyStopping(Callback):
     """Stop after `patience` epochs with no new lowest validation loss; end on the best weights."""
 
     def __init__(self, patience: int) -> None:
-        self.patience = whole(patience, "patience")
+        self.patience = check_int(patience, "patience")
         self.best: dict[str, Array] = {}
 
     def after_epoch(self, run: Run) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from minidl import randomness
+from minidl.core.tensor import Tensor
 from minidl.files import FilePath
 from minidl.nn import Module
+from minidl.runtime import randomness
 from minidl.saving import pack, read_file, unpack, write_file
 from minidl.saving.files import check_destination
-from minidl.tensor import Tensor
 from minidl.training.callbacks import Run
 from minidl.training.history import History
 from minidl_kernels import Array
@@ -46,7 +46,8 @@ class Checkpoint:
     def save(self) -> None:
         run, optimizer = self.run, self.run.optimizer
         arrays, info = pack(run.model)
-        for index, slots in enumerate(optimizer.state):
+        for index, state in enumerate(optimizer.state):
+            slots = [state[name] for name in optimizer.initial_state if state]
             arrays |= {f"/optimizer/{index}/{n}": slot.numpy() for n, slot in enumerate(slots)}
         for prefix, callback in self._callbacks().items():
             arrays |= {prefix + name: values for name, values in callback.get_state().items()}
@@ -95,7 +96,9 @@ class Checkpoint:
                 raise ValueError(f"its run had {name} {then!r:.60}, and this has {value!r:.60}")
         return saved
 
-    def _optimizer_state(self, arrays: dict[str, Array], steps: list[int]) -> list[list[Tensor]]:
+    def _optimizer_state(
+        self, arrays: dict[str, Array], steps: list[int]
+    ) -> list[dict[str, Tensor]]:
         optimizer = self.run.optimizer
         if len(steps) != len(optimizer.params):
             raise ValueError(f"its optimizer had {len(steps)} weights, not {len(optimizer.params)}")
@@ -105,7 +108,8 @@ class Checkpoint:
             shapes = [weight.shape] * len(optimizer.initial_state) if count else []
             if [slot.shape for slot in slots.values()] != shapes:
                 raise ValueError(f"its optimizer's state does not fit a weight of {weight.shape}")
-            state.append([Tensor(slots[str(n)], dtype=weight.dtype) for n in range(len(slots))])
+            tensors = [Tensor(slots[str(n)], dtype=weight.dtype) for n in range(len(slots))]
+            state.append(dict(zip(optimizer.initial_state, tensors)))
         return state
 
     def _callbacks(self) -> dict[str, Any]:

@@ -2,20 +2,21 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from minidl import scales, tasks
+from minidl.accel.capturing import automatic
+from minidl.core.tensor import Tensor
 from minidl.data import Data, Dataset, as_dataset, batches
 from minidl.nn import Module
 from minidl.tasks import Loss
-from minidl.tensor import Tensor
+from minidl.terminal import format_table
 from minidl.training.metrics import Tally
 from minidl.training.numbering import check_numbering, match_classes
 from minidl.training.objective import Objective, check_loss, objective_for
-from minidl.training.replaying import forward_pass
-from minidl.training.tables import format_table
 from minidl_kernels import Array
 
 
@@ -81,7 +82,7 @@ def check_inputs(model: Module, expected: scales.Expected, dataset: Dataset) -> 
 def measure(model: Module, dataset: Dataset, objective: Objective, batch_size: int) -> Evaluation:
     """The loss is NaN if any output is."""
     tally, stream = Tally(objective), batches(dataset, batch_size, device=model.device)
-    forward, peaks = forward_pass(model, len(stream)), []
+    forward, peaks = automatic.for_batches(partial(tasks.run_model, model), len(stream)), []
     with model.evaluating():
         for x, y in stream:
             output = forward(x)

@@ -8,14 +8,15 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from minidl import autograd, randomness
+from minidl.checks import check_int
+from minidl.core import graph
+from minidl.core.tensor import Tensor
 from minidl.data import Data, Dataset, batches
 from minidl.nn import BatchNorm, Module
 from minidl.nn.module import held_in_eval
-from minidl.ops.windows import whole
 from minidl.optim import Optimizer
+from minidl.runtime import randomness
 from minidl.tasks import Loss
-from minidl.tensor import Tensor
 from minidl.training import progress
 from minidl.training.callbacks import Callback, EachEpoch, EarlyStopping, Run, reconsider_stop
 from minidl.training.checkpoints import Checkpoint
@@ -58,7 +59,7 @@ def fit(
     `resume=True` carries on exactly. Ctrl-C ends the run and keeps the model trained so far.
     On a GPU, `capture` replays each step as a graph; by default, if all its parts are minidl's own.
     """
-    epochs, batch_size = whole(epochs, "epochs"), whole(batch_size, "batch_size")
+    epochs, batch_size = check_int(epochs, "epochs"), check_int(batch_size, "batch_size")
     hooks = [hook if isinstance(hook, Callback) else EachEpoch(hook) for hook in callbacks]
     if patience is not None:
         if validation is None:
@@ -96,7 +97,7 @@ def fit(
 @contextmanager
 def _training(model: Module) -> Iterator[None]:
     held = held_in_eval(model)
-    with model.in_mode(True), autograd.recording(True):
+    with model.in_mode(True), graph.set_grad_enabled(True):
         for module in held:
             module.training = False
         yield
@@ -117,7 +118,7 @@ class _Loop:
     def __post_init__(self) -> None:
         self.per_pass = _steps_per_pass(self.run.model, len(self.dataset), self.batch_size)
         given = self.steps_per_epoch
-        self.steps = self.per_pass if given is None else whole(given, "steps_per_epoch")
+        self.steps = self.per_pass if given is None else check_int(given, "steps_per_epoch")
         self.objective = self.take_step.objective
         self.interrupts = progress.Interrupts()
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from minidl.tensor import Tensor
+from minidl.core.tensor import Tensor
 from minidl.training.objective import Objective, picked_classes, true_classes
 from minidl_kernels import Array
 

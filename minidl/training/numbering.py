@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from minidl.core.tensor import Tensor
 from minidl.data import Dataset
 from minidl.tasks import class_count, width
-from minidl.tensor import Tensor
 
 
 def check_numbering(classes: Sequence[Any] | None, dataset: Dataset) -> None:

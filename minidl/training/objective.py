@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl import autograd
-from minidl.autograd import Op
-from minidl.operators import Binary
+from minidl.core import hooks
+from minidl.core.graph import Op
+from minidl.core.tensor import Tensor
 from minidl.ops.losses import binary_cross_entropy, cross_entropy, each_against_the_rest, mse
-from minidl.probabilities import function_behind
+from minidl.ops.probabilities import probability_function
 from minidl.tasks import ONE_CLASS, Loss, class_count, last_function, one_per_output, width
-from minidl.tensor import Tensor
 from minidl_kernels import Array
 
 TRIAL_BATCH = 8
@@ -81,13 +80,14 @@ def _try_loss(objective: Objective, output: Tensor, labels: Tensor) -> tuple[boo
     """Whether it fails, and how often it broadcasts a column against a vector."""
     crossings = 0
 
-    def note(op: Op, operands: Sequence[Any], _: Tensor) -> None:
+    def note(run: hooks.Run, op: Op, inputs: Sequence[Any]) -> Tensor:
         nonlocal crossings
-        shapes = {x.shape for x in operands if isinstance(x, Tensor)}
-        crossings += isinstance(op, Binary) and any(s and (*s, 1) in shapes for s in shapes)
+        shapes = {x.shape for x in inputs if isinstance(x, Tensor)}
+        crossings += op.elementwise and any(s and (*s, 1) in shapes for s in shapes)
+        return run(op, inputs)
 
     try:
-        with autograd.witnessing(note), np.errstate(all="ignore"):
+        with hooks.attached(note), np.errstate(all="ignore"):
             objective.score(output, labels)
     except Exception:  # if it fails on a real batch too, that will show
         return True, crossings
@@ -98,7 +98,7 @@ def picked_classes(output: Tensor) -> Array:
     """The class that each output stands for. It stays on the device."""
     if width(output) > 1:
         return output.array.argmax(-1).reshape(-1)  # type: ignore[no-any-return]
-    return output.array.reshape(-1) > (0.5 if function_behind(output) else 0)
+    return output.array.reshape(-1) > (0.5 if probability_function(output) else 0)
 
 
 def true_classes(labels: Array, output: Tensor) -> Array:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,10 @@ import numpy as np
 from PIL import Image
 
 from minidl import scales, tasks
+from minidl.accel.capturing import automatic
 from minidl.data import ArrayDataset, Dataset, ImageDataset, as_dataset, batches, image_files
 from minidl.nn import Module
 from minidl.training.progress import progress_bar
-from minidl.training.replaying import forward_pass
 from minidl_kernels import Array
 
 
@@ -57,7 +58,7 @@ def predict(
     dataset = as_inputs(model, inputs)
     task, outputs, chances = tasks.task_of(model), [], []
     stream = batches(dataset, batch_size, device=model.device)
-    forward = forward_pass(model, len(stream))
+    forward = automatic.for_batches(partial(tasks.run_model, model), len(stream))
     with model.evaluating(), progress_bar("predicting", len(dataset), verbose) as bar:
         for x, _ in stream:
             output = forward(x)

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl import autograd, randomness
-from minidl.autograd import Node, Pending
+from minidl.checks import check_int
+from minidl.core import graph
+from minidl.core.graph import Node
+from minidl.core.tensor import Tensor, as_tensor
 from minidl.nn import Module, observe
-from minidl.ops.windows import whole
+from minidl.runtime import randomness
+from minidl.runtime.storage import materialize
 from minidl.tasks import run_model
-from minidl.tensor import Tensor, as_tensor
-from minidl.training.tables import format_table
+from minidl.terminal import format_table
 
 
 class LayerTime(NamedTuple):
@@ -54,8 +56,8 @@ def profile(model: Module, batch: Any, *, repeats: int = 5) -> Profile:
     x = as_tensor(batch[0] if isinstance(batch, tuple) else batch).to(model.device).detach()
     if not all(module.built for module in model.modules()):
         model.build(x.shape[1:])
-    runs = range(1 + whole(repeats, "repeats"))  # the first compiles kernels, and is dropped
-    with _undisturbed(model), model.in_mode(True), autograd.recording(True):
+    runs = range(1 + check_int(repeats, "repeats"))  # the first compiles kernels, and is dropped
+    with _undisturbed(model), model.in_mode(True), graph.set_grad_enabled(True):
         apart = [_Clock(model, by_layer=True).run(x) for _ in runs][1:]
         fused = [_Clock(model, by_layer=False).run(x) for _ in runs][1:]
 
@@ -140,15 +142,14 @@ class _Clock:
         self.lap()
 
     def walk_back(self, root: Node, grad: Any) -> None:
-        """A walk gives each node before running its op, so a lap belongs to the node before."""
+        """Each node is given before its op runs, so a lap belongs to the node before."""
         users = {source: m for node, m in self.makers.items() for source in node.inputs}
         module = self.model
         self.lap()
-        for node, total in autograd.walk(root, grad):
+        for node, node_grad in graph.backward(root, grad):
             self.backward[module] += self.lap()
             module = self.makers.get(node) or users.get(node) or self.model
-            if isinstance(total, Pending):
-                total.compute()
+            materialize(node_grad)
         self.backward[module] += self.lap()
 
 

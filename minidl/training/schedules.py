@@ -3,20 +3,20 @@
 import math
 from collections.abc import Callable
 
-from minidl.ops.windows import whole
+from minidl.checks import check_int
 
 Schedule = Callable[[int], float]
 
 
 def cosine(lr: float, epochs: int) -> Schedule:
     """Half a cosine wave, from `lr` down to 0 just after the last epoch."""
-    whole(epochs, "epochs")
+    check_int(epochs, "epochs")
     return lambda epoch: lr * (1 + math.cos(math.pi * min(epoch / epochs, 1))) / 2
 
 
 def step_decay(lr: float, every: int, factor: float = 0.1) -> Schedule:
     """`lr`, multiplied by `factor` after each `every` epochs."""
-    whole(every, "every")
+    check_int(every, "every")
     return lambda epoch: lr * factor ** (epoch // every)
 
 

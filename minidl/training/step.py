@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from minidl import autograd
-from minidl.capturing import Captured
-from minidl.tensor import Tensor
+from minidl.accel.capturing import Captured
+from minidl.accel.capturing.automatic import CapturedIfPure
+from minidl.core import graph
+from minidl.core.tensor import Tensor
+from minidl.runtime.purity import is_pure
 from minidl.training.callbacks import Callback, Run
 from minidl.training.objective import Objective
-from minidl.training.replaying import WhereSafe, is_ours
 
 Outcome = tuple[Tensor, Tensor]  # the loss, and the model's output
 Check = Callable[[Run, Objective, Tensor, Tensor], None]
@@ -25,8 +26,8 @@ class Step:
             raise ValueError("capture=True leaves no moment for a callback's after_backward")
         if capture:
             self.fast = Captured(self.plain)
-        elif capture is None and is_ours(objective.loss) and is_ours(run.optimizer):
-            self.fast = WhereSafe(self.plain)
+        elif capture is None and is_pure(objective.loss) and is_pure(run.optimizer):
+            self.fast = CapturedIfPure(self.plain)
 
     def __call__(self, x: Tensor, y: Tensor) -> Outcome:
         run = self.run  # a callback may have changed any of it
@@ -62,7 +63,7 @@ def _check_reached(run: Run, objective: Objective, x: Tensor, y: Tensor) -> None
     with run.model.in_mode(False):  # one that training skips at random is used in this mode
         loss = objective.score(run.model(x), y)
     one = loss.backend.full(loss.shape, 1, loss.dtype)
-    reached = {node for node, _ in autograd.walk(loss.node, one)} if loss.node else set()
+    reached = {node for node, _ in graph.backward(loss.node, one)} if loss.node else set()
     if names := [name for name, node in idle.items() if node not in reached]:
         raise ValueError(
             f"no gradient reaches {', '.join(names[:8])}{', ...' * (len(names) > 8)}: use that "

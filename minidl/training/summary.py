@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.devices import use_backend
+from minidl.core.tensor import Tensor
 from minidl.nn import Module, Sequential, observe
-from minidl.saving.architecture import TYPE_NAMES
-from minidl.tensor import Tensor
-from minidl.training.tables import format_table
+from minidl.nn.built_in import is_built_in
+from minidl.runtime.devices import use_backend
+from minidl.terminal import format_table
 from minidl_kernels import Shape
 
 
@@ -71,7 +71,7 @@ def summary(model: Module, input_shape: Sequence[int] | None = None) -> Summary:
         return output
 
     # Built-in layers give their shapes for an empty batch too, which takes no time or memory.
-    built_in = all(type(module) in TYPE_NAMES for module in model.modules())
+    built_in = all(map(is_built_in, model.modules()))
     with model.evaluating(), use_backend("reference"), observe(note):  # compiles no kernel
         model(np.zeros((0 if built_in else 1, *shape), np.float32))
     weights = model.parameters()

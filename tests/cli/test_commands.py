@@ -10,8 +10,7 @@ from PIL import Image
 
 import minidl as md
 from minidl import data, demo
-from minidl.cli import COMMANDS, main
-from minidl.training import recipe
+from minidl.cli import COMMANDS, main, recipe
 from tests.cli.samples import assert_refused, make_folder, make_table, striped
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from minidl import data, randomness
+from minidl import data
 from minidl.data import transforms as T
+from minidl.runtime import randomness
 
 PAIR = np.arange(10.0)[:, None], np.arange(10)
 

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from minidl import data, randomness
+from minidl import data
 from minidl.data import transforms as T
+from minidl.runtime import randomness
 
 NOISE = np.random.default_rng(0).integers(0, 256, (37, 50, 3), np.uint8)
 

@@ -6,8 +6,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import minidl as md
-from minidl import data, explain, nn, optim, randomness
+from minidl import data, explain, nn, optim
 from minidl.data import transforms
+from minidl.runtime import randomness
 from tests.explain.networks import by_hand, picture, plain
 
 X = picture(12, 14, 3)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import minidl as md
-from minidl.tensor import adopt
+from minidl.core.tensor import Tensor
 from tests.arrays import assert_close, normal
 from tests.ops.catalog import CALLS, LARGE
 
@@ -45,7 +45,7 @@ class Odd(NamedTuple):
             array = array.T.copy().T
         elif self.shape and self.layout == "broadcast":
             array = xp.broadcast_to(array[..., :1], self.shape)
-        tensor = adopt(array, device)
+        tensor = Tensor.wrap(array, device)
         tensor.requires_grad = array.dtype.kind == "f"
         return tensor
 

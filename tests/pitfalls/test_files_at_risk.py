@@ -9,8 +9,8 @@ from safetensors.numpy import save_file
 
 import minidl as md
 from minidl import data, explain, saving
+from minidl.cli import recipe
 from minidl.models import resnet
-from minidl.training import recipe
 from tests.cli.samples import assert_refused, make_folder, make_table
 from tests.training.toys import assert_same, blobs, convnet, passthrough, weights
 

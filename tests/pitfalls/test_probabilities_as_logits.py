@@ -3,6 +3,7 @@ import pytest
 
 import minidl as md
 from minidl import nn
+from minidl.core.graph import set_grad_enabled
 from tests.arrays import assert_close, leaf, normal
 
 Z, OTHER = [[4.0, 0.0, -4.0], [1.0, 2.0, 0.5]], [[0.5, -1.0, 2.0], [0.0, 3.0, -2.0]]
@@ -33,7 +34,7 @@ def blend(function, z, a):
     ],
 )
 def test_masked_and_mixed_probabilities_are_refused(loss, scores, recording):
-    with md.autograd.recording(recording), pytest.raises(ValueError, match="logits are lost"):
+    with set_grad_enabled(recording), pytest.raises(ValueError, match="logits are lost"):
         loss(scores(leaf(Z)), ROWS)
 
 
@@ -80,7 +81,7 @@ def test_one_row_of_probabilities_made_by_hand_is_refused():
     ],
 )
 def test_gated_and_weighted_values_are_still_logits(loss, scores, recording):
-    with md.autograd.recording(recording):
+    with set_grad_enabled(recording):
         values = scores(leaf(Z))
         z = values.numpy().astype(float)
         expected = {

@@ -8,6 +8,8 @@ import pytest
 import minidl as md
 from minidl import data, nn, optim, saving
 from minidl.data import transforms
+from minidl.nn.built_in import BUILT_IN
+from minidl.runtime import randomness
 from minidl.saving import architecture
 
 VERSION_1 = Path(__file__).with_name("version1.safetensors")
@@ -99,8 +101,8 @@ def test_a_model_comes_back_whole(path, dtype):
 
 def test_every_public_layer_can_be_saved_and_is_in_the_version_1_file():
     public = {getattr(nn, name) for name in nn.__all__} - {nn.Module, nn.observe}
-    assert public <= set(architecture.TYPE_NAMES)
-    assert {type(m) for m in md.load(VERSION_1).modules()} == set(architecture.TYPE_NAMES)
+    assert public <= set(BUILT_IN.values())
+    assert {type(m) for m in md.load(VERSION_1).modules()} == set(BUILT_IN.values())
 
 
 @pytest.mark.parametrize(("version", "task"), [(1, None), (2, "classification")])
@@ -131,10 +133,10 @@ def test_a_loaded_model_trains_on_as_the_original_does(path):
 
 def test_loading_runs_no_layer_and_draws_no_random_number(path):
     md.save(everything(), path)
-    before = md.randomness.get_state()
+    before = randomness.get_state()
     with nn.observe(lambda *_: pytest.fail("a layer ran")):
         md.load(path)
-    assert md.randomness.get_state() == before
+    assert randomness.get_state() == before
 
 
 def test_a_transposed_weight(path):

@@ -11,6 +11,7 @@ from PIL import Image
 
 import minidl as md
 from minidl import data, nn, optim
+from minidl.runtime import randomness
 from minidl.training import Callback, GradientNorms, cosine, step_decay
 from tests.training.toys import assert_same, blobs, convnet, passthrough, weights
 
@@ -28,7 +29,7 @@ def test_is_the_hand_written_loop(device):
     by_hand, losses, right = convnet().to(device), [], 0
     optimizer = optim.Adam(by_hand.parameters())
     md.seed(1)
-    md.randomness.new_key()  # fit draws the seed of its shuffling first
+    randomness.new_key()  # fit draws the seed of its shuffling first
     for start in range(0, 30, 10):
         optimizer.zero_grad()
         output = by_hand(x[start : start + 10])
@@ -97,7 +98,7 @@ def test_idle_weights_leave_no_subnormal_state():
     adam, x = optim.Adam(model.parameters()), np.eye(2001, 1)
     pair = x, np.zeros(2001)
     md.fit(model, pair, optimizer=adam, loss=md.mse, batch_size=1, shuffle=False)
-    mean = abs(adam.state[0][0].item())
+    mean = abs(adam.state[0]["mean"].item())
     assert adam.steps[0] == 2001
     assert mean == 0 or mean >= np.finfo(np.float32).tiny
 

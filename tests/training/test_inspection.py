@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl import nn, randomness
+from minidl import nn
+from minidl.runtime import randomness
 from minidl.training import profiling
 from tests.training.toys import assert_same, blobs, convnet, weights
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from minidl.devices import DEVICES
 
 import minidl as md
 from benchmarks.contenders.with_minidl import build, module, trainer
@@ -13,7 +14,6 @@ from benchmarks.networks import NETWORKS, Conv, Dense, Residual, fresh_weights, 
 from benchmarks.tasks import Settings, Task
 from minidl import nn
 from minidl.data import resident
-from minidl.devices import DEVICES
 from minidl.training import loop
 from minidl_kernels.cuda import connect, uploads
 from minidl_kernels.cuda.backend import CudaBackend

@@ -1,5 +1,5 @@
 """Replay a step on the GPU without running its Python."""
 
-from minidl.capturing.captured import Captured, capture
+from minidl.accel.capturing.captured import Captured, capture
 
 __all__ = ["Captured", "capture"]

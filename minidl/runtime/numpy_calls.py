@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl import autograd
-from minidl.storage import Storage
+from minidl.runtime.storage import Storage
 
 # These only call the tensor's own methods, which keep the graph.
 USE_METHODS = {np.transpose, np.moveaxis, np.flip}
@@ -29,14 +28,16 @@ EQUIVALENTS = {
 }
 
 
-def call(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def call(
+    function: Any, arguments: tuple[Any, ...], options: dict[str, Any], grad_enabled: bool
+) -> Any:
     """`function(*arguments, **options)`, for a NumPy function that was given a tensor."""
     if function in USE_METHODS:
         result = function.__wrapped__(*arguments, **options)
     else:
         result = function(*_read(arguments), **dict(zip(options, _read([*options.values()]))))
     drops = function not in ONLY_READ and _holds(result, _is_float)
-    if drops and wants_gradient([arguments, *options.values()]):
+    if drops and grad_enabled and any_requires_grad([arguments, *options.values()]):
         name = function.__name__
         raise TypeError(
             f"{function.__module__}.{name} would drop this tensor's gradient: use "
@@ -48,15 +49,15 @@ def call(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> 
 
 def check_list(values: Any) -> None:
     """NumPy would read a list of tensors as plain numbers."""
-    if isinstance(values, list | tuple) and wants_gradient(values):
+    if isinstance(values, list | tuple) and any_requires_grad(values):
         raise TypeError(
             "a list of tensors would drop their gradients: join them with md.stack, or detach() "
             "them if you only want the values"
         )
 
 
-def wants_gradient(value: Any) -> bool:
-    return autograd.mode.recording and _holds(value, lambda x: getattr(x, "requires_grad", False))
+def any_requires_grad(value: Any) -> bool:
+    return _holds(value, lambda x: getattr(x, "requires_grad", False))
 
 
 def _holds(value: Any, test: Callable[[Any], bool]) -> bool:

@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl import replays
-from minidl.autograd import Op
-from minidl.operators import Divide, Multiply
+from minidl.core.arithmetic import Divide, Multiply
+from minidl.core.graph import Op
+from minidl.core.hooks import Run
+from minidl.core.tensor import Tensor, apply
+from minidl.ops.activations import Activate, Sigmoid
+from minidl.ops.softmax import Softmax
+from minidl.runtime.watching import is_dry_run
 
 
 class Probabilities(NamedTuple):
@@ -18,14 +22,37 @@ class Probabilities(NamedTuple):
     logits: Any = None  # a tensor; None once arithmetic has broken the link
     steps: tuple[Op, ...] = ()  # the rearrangements since
     factors: tuple[Any, ...] = ()  # other tensors that have been mixed in
-    shared: bool = True  # whether each factor was broadcast over a softmax, and so only weighs it
+    broadcast: bool = True  # whether each factor was broadcast over a softmax, and only weighs it
+
+    def detach(self) -> "Probabilities":
+        return self._replace(logits=None if self.logits is None else self.logits.detach())
+
+    def rearrange(self, x: Tensor) -> Tensor:
+        """Move the logits, or anything of their shape, as the probabilities have been moved."""
+        for step in self.steps:
+            x = apply(copy.copy(step), x)
+        return x
 
 
-def follow(op: Op, operands: Sequence[Any], result: Any) -> Probabilities | None:
+def track(run: Run, op: Op, inputs: Sequence[Any]) -> Tensor:
+    """For the hook: start a trail at a softmax or sigmoid, and carry it through later ops."""
+    result = run(op, inputs)
+    if op.rearranges or op.keeps_probabilities:
+        for x in inputs:
+            if type(x) is not float and x.probabilities:
+                result.probabilities = _follow(op, inputs, result)
+                break
+    elif type(op) is Softmax or (type(op) is Activate and op.activation is Sigmoid):
+        (x,) = inputs
+        logits = Tensor.wrap(x._value, x.device)  # as of now, whatever is assigned to x later
+        logits.node = x.node if result.requires_grad else None
+        result.probabilities = Probabilities(op.name.lower(), logits)
+    return result
+
+
+def _follow(op: Op, operands: Sequence[Any], result: Any) -> Probabilities | None:
     """The trail of an op's result, unless that is plainly something other than probabilities."""
     sources = [x for x in operands if getattr(x, "probabilities", None)]
-    if not sources:
-        return None
     if op.rearranges:
         trail: Probabilities = sources[0].probabilities
         return trail._replace(steps=(*trail.steps, copy.copy(op)))
@@ -35,14 +62,20 @@ def follow(op: Op, operands: Sequence[Any], result: Any) -> Probabilities | None
     softmaxes = [x for x in sources if x.probabilities.function == "softmax"]
     if softmaxes and others and softmaxes[0].shape != result.shape:
         return None  # attention: the softmax weighs something larger than itself
-    shared = all(x.probabilities.shared for x in sources)
-    shared &= all(softmaxes and x.shape != result.shape for x in others)
+    broadcast = all(x.probabilities.broadcast for x in sources)
+    broadcast &= all(softmaxes and x.shape != result.shape for x in others)
     # Only the latest few, or a deep gated network would keep all its activations alive.
     factors = [*(factor for x in sources for factor in x.probabilities.factors), *others][-4:]
-    return Probabilities("softmax" if softmaxes else "sigmoid", None, (), tuple(factors), shared)
+    return Probabilities("softmax" if softmaxes else "sigmoid", None, (), tuple(factors), broadcast)
 
 
-def function_behind(scores: Any, wanted: str | None = None) -> str | None:
+def final_logits(output: Tensor) -> Tensor:
+    """The scores before a final softmax or sigmoid, whose gradient vanishes once it is sure."""
+    trail: Probabilities | None = output.probabilities
+    return output if trail is None or trail.logits is None else trail.rearrange(trail.logits)
+
+
+def probability_function(scores: Any, wanted: str | None = None) -> str | None:
     """Which of softmax and sigmoid these are the probabilities of; None for logits.
 
     Where a loss has `wanted` the other function, only a mask of 0s and 1s leaves no doubt.
@@ -51,10 +84,10 @@ def function_behind(scores: Any, wanted: str | None = None) -> str | None:
     if trail is None:
         return "softmax" if wanted != "sigmoid" and _rows_sum_to_one(scores) else None
     expected = wanted in (None, trail.function)
-    if not trail.factors or (expected and trail.shared):
+    if not trail.factors or (expected and trail.broadcast):
         return trail.function
-    if isinstance(replays.current(), replays.Recorder):
-        return None  # a recording cannot read values, and the loss accepted them in the rehearsal
+    if is_dry_run():
+        return None  # no value can be read, and the loss accepted them in the real run before
     masked = all(_is_mask(factor, soft=expected) for factor in trail.factors)
     return trail.function if masked or (expected and _is_blend(trail.factors)) else None
 
@@ -71,8 +104,8 @@ def _is_mask(factor: Any, soft: bool) -> bool:
 
 def _is_blend(factors: Sequence[Any]) -> bool:
     """As in `a * sigmoid(s) + (1 - a) * sigmoid(t)`."""
-    shares = [x.item() for x in factors if x.size == 1]
-    return len(shares) == len(factors) > 1 and abs(sum(shares) - 1) < 1e-6
+    weights = [x.item() for x in factors if x.size == 1]
+    return len(weights) == len(factors) > 1 and abs(sum(weights) - 1) < 1e-6
 
 
 def _rows_sum_to_one(scores: Any) -> bool:

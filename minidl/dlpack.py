@@ -4,8 +4,8 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from minidl.devices import backend_for
-from minidl.tensor import Tensor, adopt
+from minidl.core.tensor import Tensor
+from minidl.runtime.devices import backend_for
 
 DEVICE_TYPES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned memory, 13 managed
 
@@ -18,4 +18,4 @@ def from_dlpack(array: Any, *, dtype: DTypeLike | None = None) -> Tensor:
     if kind not in DEVICE_TYPES:
         raise ValueError(f"DLPack device type {kind} is neither the CPU nor an NVIDIA GPU")
     device = DEVICE_TYPES[kind]
-    return Tensor(adopt(backend_for(device).xp.from_dlpack(array), device), dtype=dtype)
+    return Tensor(Tensor.wrap(backend_for(device).xp.from_dlpack(array), device), dtype=dtype)

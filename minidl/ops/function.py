@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from minidl.autograd import Gradients, Op
+from minidl.core.graph import Gradients, Op, grad_mode
+from minidl.core.tensor import Tensor, apply, as_tensor
 from minidl.errors import ShapeError
-from minidl.numpy_calls import check_list
-from minidl.storage import read_only
-from minidl.tensor import Tensor, apply, as_tensor
+from minidl.runtime.numpy_calls import check_list
+from minidl.runtime.storage import read_only
 from minidl_kernels import Array
 
 
@@ -43,8 +43,9 @@ class Function(ABC):
         if not inputs:
             raise TypeError(f"{type(self).__name__} needs at least one input")
         fixed = {i: _snapshot(x) for i, x in enumerate(inputs) if i and not _is_float(x)}
-        rest = [None if i in fixed else x for i, x in enumerate(inputs)][1:]
-        return apply(_Checked(copy.copy(self), fixed), as_tensor(inputs[0]), *rest)
+        first = as_tensor(inputs[0])
+        rest = [None if i in fixed else as_tensor(x, first) for i, x in enumerate(inputs[1:], 1)]
+        return apply(_Checked(copy.copy(self), fixed), first, *rest)
 
 
 class _Checked(Op):
@@ -69,12 +70,12 @@ class _Checked(Op):
             raise ValueError(
                 f"{self.name}.backward gave {len(grads)} gradients for {len(self.shapes)} inputs"
             )
-        pairs = zip(grads, self.needs)
+        pairs = zip(grads, self.needs_grad)
         grads = [self.own(g, "backward") if need and g is not None else None for g, need in pairs]
-        for number, (share, shape) in enumerate(zip(grads, self.shapes)):
-            if share is not None and share.shape != shape:
+        for number, (input_grad, shape) in enumerate(zip(grads, self.shapes)):
+            if input_grad is not None and input_grad.shape != shape:
                 raise ShapeError(
-                    f"{self.name}.backward gave shape {share.shape} for input {number}, "
+                    f"{self.name}.backward gave shape {input_grad.shape} for input {number}, "
                     f"which has shape {shape}"
                 )
         return grads
@@ -91,7 +92,8 @@ def _is_float(value: Any) -> bool:
 
 
 def _snapshot(value: Any) -> Any:
-    check_list(value)
+    if grad_mode.enabled:
+        check_list(value)
     return value.array if isinstance(value, Tensor) else copy.copy(value)
 
 

@@ -10,12 +10,14 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
-from minidl import autograd, replays
-from minidl.capturing.arguments import Arguments
-from minidl.capturing.recording import Recording
-from minidl.capturing.rehearsal import Rehearsal
+from minidl import accel
+from minidl.accel.capturing.arguments import Arguments
+from minidl.accel.capturing.recording import Recording
+from minidl.accel.capturing.rehearsal import Rehearsal
+from minidl.core import hooks
 from minidl.errors import CaptureError
 from minidl.nn.module import is_observed
+from minidl.runtime import sharing
 
 SHAPES = 8  # how many kinds of arguments are remembered, each with memory of its own
 SETTLING = 3  # calls in a row that may leave new tensors behind, such as an optimizer's state
@@ -39,16 +41,17 @@ def capture(step: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
 
 class Captured:
     def __init__(
-        self, step: Callable[..., Any], admits: Callable[[Any], bool] = lambda part: True
+        self, step: Callable[..., Any], may_skip: Callable[[Any], bool] = lambda part: True
     ) -> None:
-        """`admits` says whether the Python of a module or an optimizer may be skipped."""
-        self.step, self.admits, self.lock = step, admits, threading.Lock()
+        """`may_skip` says whether the Python of a module or an optimizer may be skipped."""
+        self.step, self.may_skip, self.lock = step, may_skip, threading.Lock()
         self.plans: dict[Hashable, Plan] = {}  # the least recently used first
 
     def __call__(self, *given: Any, **named: Any) -> Any:
         arguments = Arguments(given, named)
-        followed = is_observed() or autograd.mode.witness or replays.current()
-        if followed or not arguments.can_replay:
+        watched = is_observed() or hooks.any_attached()  # a replay would hide the ops from them
+        # A replay updates weights in place, so it must be able to tell that they are not shared.
+        if watched or not (arguments.can_replay and accel.enabled and sharing.COUNTS_ARE_EXACT):
             return self.step(*given, **named)
         with self.lock:
             key = arguments.signature()
@@ -74,7 +77,7 @@ class Captured:
                 "each call leaves a new tensor or gradient behind. Return tensors instead of "
                 "storing them, and update or freeze every weight within the step"
             )
-        if not all(map(self.admits, last.parts.values())):
+        if not all(map(self.may_skip, last.parts.values())):
             raise _refusal("some of its Python may have to run every time")
         if last.unsettled or not last.still_holds():
             return last

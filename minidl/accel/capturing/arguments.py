@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minidl import autograd, replays
-from minidl.devices import backend_for
+from minidl.core import graph
+from minidl.core.tensor import Tensor, apply
 from minidl.errors import CaptureError
-from minidl.storage import Device
-from minidl.tensor import Tensor, adopt
+from minidl.ops.host import FromHost
+from minidl.runtime.watching import is_dry_run
 from minidl_kernels import Array
 
 
@@ -28,7 +28,7 @@ class Arguments:
 
     def signature(self) -> Hashable:
         """All that a step's Python can learn about them without reading a tensor."""
-        return autograd.mode.recording, self.names, *map(_outline, self.values)
+        return graph.grad_mode.enabled, self.names, *map(_fingerprint, self.values)
 
     def call(self, step: Callable[..., Any], values: Sequence[Any]) -> Any:
         """`step`, with these values in their place."""
@@ -50,46 +50,47 @@ def _checked(value: Any) -> Any:
     return value
 
 
-def _outline(x: Any) -> tuple[Any, ...]:
+def _fingerprint(x: Any) -> tuple[Any, ...]:
     if isinstance(x, Tensor):
         return x.device, x.shape, x.dtype, x.role, x.preprocessing
     return type(x), x
 
 
-def stand_in(x: Tensor, array: Array) -> Tensor:
+def placeholder(x: Tensor, array: Array) -> Tensor:
     """A new tensor that is like `x`, but holds this array."""
-    tensor = adopt(array, x.device)
+    tensor = Tensor.wrap(array, x.device)
     tensor.role, tensor.preprocessing = x.role, x.preprocessing
     return tensor
 
 
-class OnHost(Tensor):
-    """An argument such as the labels. Only chores may read it, for they see each call's values."""
+class HostArgument(Tensor):
+    """An argument such as the labels. Only host callbacks may read it: they run at each replay."""
 
     def __init__(self, x: Tensor) -> None:
         vars(self).update(vars(x))
 
     @property
     def array(self) -> Array:
-        replays.refuse(
-            "it computes with an argument that is on the CPU: give that to a loss as it is, "
-            'or first move it with .to("cuda")'
-        )
+        if is_dry_run():
+            raise CaptureError(
+                "it computes with an argument that is on the CPU: give that to a loss as it is, "
+                'or first move it with .to("cuda")'
+            )
         return super().array
 
-    def to(self, device: Device | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
+    def to(self, device: str | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
         if device is None or device == self.device:
             return super().to(device, dtype=dtype)
         wanted = self.dtype if dtype is None else dtype
-        return adopt(replays.fresh(backend_for(device), self.shape, wanted, self.numpy), device)
+        return apply(FromHost(self.numpy, self.shape, wanted, device))
 
 
-def remade(result: Any, take: Callable[[Tensor], Array]) -> Any:
+def map_tensors(result: Any, take: Callable[[Tensor], Array]) -> Any:
     """A step's result with new tensors, cut off from its graph, that hold `take(old tensor)`."""
     if type(result) in (tuple, list):
-        return type(result)(remade(part, take) for part in result)
+        return type(result)(map_tensors(part, take) for part in result)
     if type(result) is dict:
-        return {name: remade(part, take) for name, part in result.items()}
+        return {name: map_tensors(part, take) for name, part in result.items()}
     if result is None:
         return None
     if not isinstance(result, Tensor):
@@ -97,8 +98,10 @@ def remade(result: Any, take: Callable[[Tensor], Array]) -> Any:
             "a captured step may return tensors, also in tuples, lists and dicts, but no "
             + type(result).__name__
         )
-    tensor = adopt(take(result), result.device)
+    tensor = Tensor.wrap(take(result), result.device)
     if trail := result.probabilities:
-        factors = tuple(stand_in(x, take(x)) for x in trail.factors)
-        tensor.probabilities = trail._replace(logits=remade(trail.logits, take), factors=factors)
+        factors = tuple(placeholder(x, take(x)) for x in trail.factors)
+        tensor.probabilities = trail._replace(
+            logits=map_tensors(trail.logits, take), factors=factors
+        )
     return tensor

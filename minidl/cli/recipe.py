@@ -3,14 +3,17 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from minidl import data, models, nn, randomness, scales
+from minidl import data, models, nn, scales
+from minidl.cli import sources
 from minidl.data.batching import check_readable
 from minidl.data.transforms import RandomResizedCrop
+from minidl.models.registry import READY_MADE
 from minidl.optim import Adam
-from minidl.training import sources
+from minidl.runtime import randomness
 from minidl.training.callbacks import Callback
 from minidl.training.evaluation import Evaluation, evaluate
 from minidl.training.history import History
@@ -19,7 +22,7 @@ from minidl.training.prediction import predict
 from minidl.training.schedules import cosine
 from minidl_kernels import Pair
 
-PHOTO_SIZES = {"resnet18": 224, "small_cnn": 64, "lenet": 32}  # each network's default
+FOR_PHOTOS, FROM_SCRATCH = models.resnet18.__name__, models.small_cnn.__name__  # the defaults
 TINY = 64  # pictures up to this side are not treated as photos
 STEPS = 2000  # about this many, in 10 to 30 epochs
 
@@ -45,6 +48,7 @@ class Recipe:
     """Making one reads the labels and builds the network, so most mistakes show at once."""
 
     model: nn.Module
+    network: Any  # a pretrained one, with its `backbone` and `head`
 
     def __init__(self, source: Path, options: Options) -> None:
         randomness.seed(options.seed)
@@ -72,7 +76,7 @@ class Recipe:
         options, model, train, validation = self.options, self.model, self.train, self.validation
         if self.pretrained:  # a frozen backbone would give the same features in every epoch
             train, validation = self._features(train), self._features(validation)
-            model = self.resnet.head
+            model = self.network.head
         lr = options.lr or (1e-2 if self.pretrained else 2e-3)
         history = fit(
             model,
@@ -88,7 +92,7 @@ class Recipe:
         return history, evaluate(model, validation, batch_size=options.batch_size)
 
     def _features(self, dataset: data.Dataset) -> data.Dataset:
-        features = predict(self.resnet.backbone, dataset, batch_size=16, verbose=True).outputs
+        features = predict(self.network.backbone, dataset, batch_size=16, verbose=True).outputs
         return data.ArrayDataset(features, dataset.labels, dataset.classes)
 
     def _from_table(self, path: Path) -> data.Dataset:
@@ -107,7 +111,7 @@ class Recipe:
         outputs, usual = _outputs(files), sources.typical_size(files)
         photos = max(usual) > TINY
         self._choose(photos)
-        side = PHOTO_SIZES[self.name]
+        side = READY_MADE[self.name].photo_size
         size = self.options.size or ((side, side) if photos or self.pretrained else usual)
         self._build(outputs, (*size, 3))
         preprocessing = self.model.preprocessing or data.Preprocessing(size)
@@ -120,20 +124,25 @@ class Recipe:
     def _choose(self, photos: bool) -> None:
         name, pretrained = self.options.model, self.options.pretrained
         if pretrained is None:
-            pretrained = photos and name in (None, "resnet18")
-        self.name, self.pretrained = name or ("resnet18" if pretrained else "small_cnn"), pretrained
-        if pretrained and self.name != "resnet18":
-            raise ValueError(f"only resnet18 has pretrained weights, not {self.name}")
+            pretrained = photos and READY_MADE[name or FOR_PHOTOS].has_pretrained_weights
+        self.name, self.pretrained = (
+            name or (FOR_PHOTOS if pretrained else FROM_SCRATCH),
+            pretrained,
+        )
+        offered = [name for name, model in READY_MADE.items() if model.has_pretrained_weights]
+        if pretrained and self.name not in offered:
+            raise ValueError(f"only {', '.join(offered)} has pretrained weights, not {self.name}")
 
     def _build(self, outputs: int, shape: tuple[int, ...]) -> None:
+        build = READY_MADE[self.name].build
         if not self.pretrained:
-            self.model = getattr(models, self.name)(outputs, input_shape=shape)
+            self.model = build(outputs, input_shape=shape)
             return
         try:
-            self.model = self.resnet = models.resnet18(outputs, pretrained=True, input_shape=shape)
+            self.model = self.network = build(outputs, pretrained=True, input_shape=shape)
         except OSError as error:
             raise OSError(f"{error}, or train without it: --from-scratch") from None
-        self.resnet.replace_head(outputs).backbone.freeze()
+        self.network.replace_head(outputs).backbone.freeze()
 
 
 def _outputs(dataset: data.Dataset) -> int:

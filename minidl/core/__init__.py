@@ -1,0 +1,1 @@
+"""Tensors, their arithmetic, and the graph that gives gradients. Start with `graph.py`."""

@@ -1,0 +1,338 @@
+"""Tensor, an array that remembers how it was computed, and `apply`, which makes it remember."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from minidl.checks import check_broadcast, check_matmul
+from minidl.core import graph
+from minidl.core.arithmetic import (
+    Abs,
+    Add,
+    Divide,
+    Exp,
+    Log,
+    MatMul,
+    Multiply,
+    Power,
+    Sqrt,
+    Square,
+    Subtract,
+)
+from minidl.core.graph import Node, Op, grad_mode
+from minidl.core.movement import Index, Move, Reshape, Transpose
+from minidl.core.reductions import Axis, Max, Mean, Sum
+from minidl.errors import ShapeError
+from minidl.runtime import numpy_calls
+from minidl.runtime.devices import backend_for
+from minidl.runtime.storage import Storage, choose_dtype
+from minidl_kernels import Array
+
+
+def apply(op: Op, *inputs: Any) -> "Tensor":
+    """Every op's function ends here. An input is a tensor, a float, or None for one left out."""
+    inputs, device = _promote(op, inputs)
+    op.backend, wanted = backend_for(device), grad_mode.enabled
+    op.needs_grad = [wanted and isinstance(x, Tensor) and x.node is not None for x in inputs]
+    return hook.run(op, inputs)
+
+
+def run(op: Op, inputs: Sequence[Any]) -> "Tensor":
+    output = op.forward(*[x.array if isinstance(x, Tensor) else x for x in inputs])
+    return record(op, inputs, output)
+
+
+def record(op: Op, inputs: Sequence[Any], output: Any) -> "Tensor":
+    """Make `output` a tensor, with a node that leads back to the inputs."""
+    result = Tensor.wrap(output, op.output_device or op.backend.device)
+    if any(op.needs_grad):
+        sources = [x.node if needed else None for x, needed in zip(inputs, op.needs_grad)]
+        result.node = Node(output.shape, op, sources)
+    return result
+
+
+class Hook(threading.local):
+    """Code that watches ops or speeds them up wraps `run` here. Read `hook.run` as `run`."""
+
+    run: Callable[[Op, Sequence[Any]], "Tensor"] = staticmethod(run)
+
+
+hook = Hook()
+
+
+def _operator(op: type[Op], *, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
+    """The method for `a + b` and its kin; if `reflected`, for `b + a` where only a is a tensor."""
+
+    def method(a: "Tensor", b: Any) -> "Tensor":
+        if isinstance(b, (float, int, np.floating, np.integer)):
+            b = float(b)  # a Python float takes on the array's precision
+        else:
+            b = as_tensor(b, like=a)
+            check_broadcast(*((b.shape, a.shape) if reflected else (a.shape, b.shape)))
+        return apply(op(), b, a) if reflected else apply(op(), a, b)
+
+    return method
+
+
+def _in_place(method: Callable[["Tensor", Any], "Tensor"]) -> Callable[["Tensor", Any], "Tensor"]:
+    return lambda a, b: a._become(method(a, b))
+
+
+def _comparison(compare: np.ufunc) -> Callable[["Tensor", Any], Any]:
+    def method(a: "Tensor", b: Any) -> Any:
+        if b is None or isinstance(b, str):
+            return NotImplemented
+        a, b = to_same_device(a, b)
+        check_broadcast(a.shape, b.shape)
+        return Tensor.wrap(a.backend.xp.asarray(compare(a.array, b.array)), a.device)
+
+    return method
+
+
+class Tensor(Storage):
+    """An n-dimensional array with a gradient. It copies `data`; floats become float32."""
+
+    # Storage brings what has nothing to do with gradients: `array`, `shape`, `device`, `numpy()`.
+    node: Node | None = None  # its place in the graph; None if it needs no gradient
+    grad: "Tensor | None" = None
+    probabilities: Any = None  # after a softmax or sigmoid, the way back to the logits, for a loss
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        requires_grad: bool = False,
+        dtype: DTypeLike | None = None,
+        device: str | None = None,
+    ) -> None:
+        if grad_mode.enabled and not requires_grad:
+            numpy_calls.check_list(data)
+        super().__init__(data, "float32" if dtype is None and requires_grad else dtype, device)
+        self.requires_grad = requires_grad
+
+    # Gradients
+
+    def backward(self, grad: Any = None) -> None:
+        """Add the gradient of this value to `grad` of every leaf behind it, and free the graph."""
+        if self.node is None:
+            raise RuntimeError(
+                "nothing to differentiate: this tensor was computed under no_grad, or from "
+                "tensors that do not require gradients"
+            )
+        if grad is None and self.size != 1:
+            raise ShapeError(f"backward needs one number or a `grad`, but got shape {self.shape}")
+        first = self.backend.full(self.shape, 1, self.dtype) if grad is None else self.conform(grad)
+        for node, node_grad in graph.backward(self.node, first):
+            if (tensor := node.grad_owner()) is not None:
+                new = Tensor.wrap(node_grad, tensor.device)
+                tensor.grad = new if tensor.grad is None else tensor.grad + new
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.node is None or self.node.is_leaf
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.node is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted == self.requires_grad:
+            return
+        if not self.is_leaf:
+            raise RuntimeError("requires_grad can be changed only on a leaf: use detach()")
+        if wanted and self.dtype.kind != "f":
+            raise TypeError(f"only floats have gradients, not {self.dtype}")
+        if self.node:
+            del self.node.grad_owner
+        self.node, self.grad = Node(self.shape) if wanted else None, None
+        if wanted:
+            self.role = "parameter"
+            self.retain_grad()
+
+    def retain_grad(self) -> None:
+        """Have `backward` fill in `grad` here too, as it does on leaves."""
+        if self.node is None:
+            raise RuntimeError("this tensor has no gradient: nothing it came from requires one")
+        self.node.grad_owner = weakref.ref(self)
+
+    def detach(self) -> "Tensor":
+        """The same values, cut off from the graph."""
+        result = Tensor.wrap(self.array, self.device)
+        result.probabilities = self.probabilities and self.probabilities.detach()
+        return result
+
+    # Arithmetic
+
+    __add__, __radd__ = _operator(Add), _operator(Add, reflected=True)
+    __sub__, __rsub__ = _operator(Subtract), _operator(Subtract, reflected=True)
+    __mul__, __rmul__ = _operator(Multiply), _operator(Multiply, reflected=True)
+    __truediv__, __rtruediv__ = _operator(Divide), _operator(Divide, reflected=True)
+    _power, __rpow__ = _operator(Power), _operator(Power, reflected=True)
+    __iadd__, __isub__ = _in_place(__add__), _in_place(__sub__)
+    __imul__, __itruediv__ = _in_place(__mul__), _in_place(__truediv__)
+    __lt__, __le__ = _comparison(np.less), _comparison(np.less_equal)
+    __gt__, __ge__ = _comparison(np.greater), _comparison(np.greater_equal)
+    __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> "Tensor":
+        return self * -1
+
+    def __abs__(self) -> "Tensor":
+        return apply(Abs(), self)
+
+    def __pow__(self, exponent: Any) -> "Tensor":
+        is_square = isinstance(exponent, int | float) and exponent == 2
+        return apply(Square(), self) if is_square else self._power(exponent)
+
+    def __matmul__(self, other: Any) -> "Tensor":
+        a, b = self, as_tensor(other, like=self)
+        check_matmul(a.shape, b.shape)
+        if b.ndim == 1:  # a vector is a column on the right, and a row on the left
+            return (a @ b[:, None])[..., 0]
+        return (a[None] @ b)[..., 0, :] if a.ndim == 1 else apply(MatMul(), a, b)
+
+    def __rmatmul__(self, other: Any) -> "Tensor":
+        return as_tensor(other, like=self) @ self
+
+    def exp(self) -> "Tensor":
+        return apply(Exp(), self)
+
+    def log(self) -> "Tensor":
+        return apply(Log(), self)
+
+    def sqrt(self) -> "Tensor":
+        return apply(Sqrt(), self)
+
+    def sum(self, axis: Axis = None, *, keepdims: bool = False) -> "Tensor":
+        return apply(Sum(self.shape, axis, keepdims), self)
+
+    def mean(self, axis: Axis = None, *, keepdims: bool = False) -> "Tensor":
+        return apply(Mean(self.shape, axis, keepdims), self)
+
+    def max(self, axis: Axis = None, *, keepdims: bool = False) -> "Tensor":
+        return apply(Max(self.shape, axis, keepdims), self)
+
+    def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
+        return apply(Reshape(shape), self)
+
+    def transpose(self, *axes: int | Sequence[int]) -> "Tensor":
+        """Put the axes in the given order; by default, reverse them."""
+        return apply(Transpose(axes, self.ndim), self)
+
+    @property
+    def T(self) -> "Tensor":
+        return self.transpose()
+
+    def __getitem__(self, index: Any) -> "Tensor":
+        return apply(Index(index), self)
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[i] for i in range(len(self)))
+
+    def to(self, device: str | None = None, *, dtype: DTypeLike | None = None) -> "Tensor":
+        """These values on another device, or as another type."""
+        device = device or self.device
+        if device == self.device and (dtype is None or self.dtype == dtype):
+            return self
+        dtype = choose_dtype(self.dtype, self.dtype if dtype is None else dtype)
+        source = self if dtype.kind == "f" else Tensor.wrap(self.array, self.device)  # no gradient
+        result = apply(Move(device, dtype), source)
+        result.preprocessing = self.preprocessing
+        return result
+
+    # Changing values
+
+    def assign(self, values: Any) -> None:
+        """Give a leaf new values of the same shape. No gradient flows through this."""
+        if not self.is_leaf:
+            raise RuntimeError("only a leaf can be assigned to, not the result of a computation")
+        self.replace(self.conform(values))
+
+    def replace(self, array: Array, device: str | None = None) -> None:
+        """Make `array` this leaf's values. Graphs that used the old ones can no longer be used."""
+        self.store(array, device)
+        self.probabilities = None
+        if self.node is not None:
+            self.node.error = (
+                "a weight has changed since the forward pass: call backward before the "
+                "optimizer's step or `assign`"
+            )
+            self.node = Node(array.shape)
+            self.retain_grad()
+
+    def _become(self, result: "Tensor") -> Self:
+        """`a += b` computes `a + b`, and then `a` takes the place of that result."""
+        if result.shape != self.shape:
+            raise ShapeError(f"in place, shape {self.shape} cannot become {result.shape}")
+        if self.node and self.is_leaf:
+            if grad_mode.enabled:
+                raise RuntimeError("change a leaf that requires gradients under md.no_grad()")
+            self.assign(result)
+            return self
+        if self.node and not grad_mode.enabled:  # it stays in its graph, as in PyTorch
+            self.store(self.conform(result))
+        else:
+            if self.node and self.node.grad_owner() is self and result.node:
+                del self.node.grad_owner  # a retained gradient follows the tensor
+                result.node.grad_owner = weakref.ref(self)
+            self.store(result.array)
+            self.node = result.node
+        self.probabilities = result.probabilities
+        return self
+
+    # How NumPy and Python see it
+
+    __array_ufunc__ = None  # makes `array + tensor` call __radd__, instead of dropping the graph
+
+    def __array_function__(self, function: Any, _: Any, arguments: Any, options: Any) -> Any:
+        return numpy_calls.call(function, arguments, options, grad_mode.enabled)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.describe()}{', requires_grad=True' * self.requires_grad})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles are new leaves: they share no node with the original."""
+        new = partial(
+            Tensor, requires_grad=self.requires_grad, dtype=self.dtype, device=self.device
+        )
+        return new, (self.numpy(),), {"role": self.role}
+
+
+def as_tensor(value: Any, like: Any = None) -> Tensor:
+    """`value` if it is a tensor. Otherwise a copy, with the device and float type of `like`."""
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(like, Tensor):
+        return Tensor(value)
+    return Tensor(value, dtype=like.dtype if like.dtype.kind == "f" else None, device=like.device)
+
+
+def to_same_device(a: Tensor, other: Any) -> tuple[Tensor, Tensor]:
+    """Both on the GPU if either is there: for labels, which wait on the CPU until they are used."""
+    b = as_tensor(other, like=a)
+    device = b.device if a.device == "cpu" else a.device
+    return a.to(device), b.to(device)
+
+
+def _promote(op: Op, inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], str]:
+    """The inputs with one float type, as kernels need them, and the device that they are on."""
+    kinds = {(x.device, x._value.dtype) for x in inputs if isinstance(x, Tensor)}
+    device, dtype = kinds.pop() if kinds else ("cpu", np.dtype(float))
+    if not kinds and (dtype.kind == "f" or op.rearranges):
+        return inputs, device
+    if len(devices := {device, *(other for other, _ in kinds)}) > 1:
+        places = " and ".join(sorted(devices))
+        raise ValueError(f"{op.name} got tensors on {places}: move them to one device with .to()")
+    widest = "float64" if np.float64 in (dtype, *(other for _, other in kinds)) else "float32"
+    promoted = tuple(x.to(dtype=widest) if isinstance(x, Tensor) else x for x in inputs)
+    for old, new in zip(inputs, promoted):
+        if new is not old:
+            new.role = old.role
+    return promoted, device

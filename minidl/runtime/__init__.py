@@ -1,0 +1,1 @@
+"""Beneath tensors: storage and who may write to it, devices, and randomness."""
