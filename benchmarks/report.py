@@ -1,4 +1,4 @@
-"""Rewrite the tables and the chart of a docs page from a results file."""
+"""Write a results file into the docs: the README's table, the headline, the chart and every row."""
 
 import argparse
 import json
@@ -9,56 +9,84 @@ from typing import Any, NamedTuple
 from benchmarks.results import Record, figure, group, mean_and_worst, ratio
 
 START, END = "<!-- results: written by python -m benchmarks.report -->", "<!-- end of results -->"
+CHART = "docs/speed.png"
+FAILED = "**minidl failed**"
+HELD_OUT = 4711  # the seed that was not seen during tuning, and so gives the headline's means
 
-
-class Heading(NamedTuple):
-    title: str
-    mean: float = 0  # the target for the geometric mean of the ratios, if there is one
-    worst: float = 0  # the target for every row
-
-
-HEADINGS = {
-    "training": Heading("Training step", 2.0, 1.3),
-    "inference-32": Heading("Inference, batch 32", 1.5),
-    "inference-1": Heading("Inference, batch 1", 1.0),
-    "networks": Heading("Drawn networks", 1.2, 0.7),
-    "layers": Heading("Drawn layers", 1.0),
-    "elementwise": Heading("Elementwise ops and reductions", 1.0),
-    "tiny": Heading("Tiny graphs"),
-    "epochs": Heading("Whole epochs", 1.0),
-    "command": Heading("The whole command", 1.0),
-    "loading": Heading("Loading a folder", worst=1.0),
-    "by-hand": Heading("Hand-written loop against fit", worst=1 / 1.1),
-    "threads": Heading("One thread and two"),
-    "cold-start": Heading("Start-up, cold kernel cache"),
-    "warm-start": Heading("Start-up, warm kernel cache", worst=1.0),
-    "demo": Heading("Compiling for the demo"),
-    "memory": Heading("Peak memory", worst=2.0),
-    "growth": Heading("Memory over 1,000 steps"),
+TITLES = {
+    "training": "Training step",
+    "inference-32": "Inference, batch 32",
+    "inference-1": "Inference, batch 1",
+    "networks": "Drawn networks",
+    "layers": "Drawn layers",
+    "elementwise": "Elementwise ops and reductions",
+    "tiny": "Tiny graphs",
+    "epochs": "Whole epochs",
+    "command": "The whole command",
+    "loading": "Loading a folder",
+    "by-hand": "Hand-written loop against fit",
+    "threads": "One thread and two",
+    "cold-start": "Start-up, cold kernel cache",
+    "warm-start": "Start-up, warm kernel cache",
+    "demo": "Compiling for the demo",
+    "memory": "Peak memory",
+    "growth": "Memory over 1,000 steps",
 }
-CHARTED = ("training", "inference-32", "inference-1", "networks")
+NOT_IN_HEADLINE = ("by-hand", "threads", "demo", "growth")  # these compare minidl with itself
+IN_README = ("training", "inference-32", "inference-1", "networks", "memory")
+
+
+class Line(NamedTuple):
+    """A section of the headline."""
+
+    section: str
+    title: str
+    means: list[float]  # one for each seed, the held-out one first; none if minidl failed a row
+    ratios: list[float]  # of every row of every seed
 
 
 def grouped(results: dict[str, Any]) -> list[list[Record]]:
     groups: dict[Any, list[Record]] = {}
-    for record in sorted(results["rows"], key=lambda row: list(HEADINGS).index(row["section"])):
+    for record in sorted(results["rows"], key=lambda row: list(TITLES).index(row["section"])):
         groups.setdefault(group(record), []).append(record)
     return list(groups.values())
 
 
-def heading(record: Record, cores: int) -> Heading:
-    found, notes = HEADINGS[record["section"]], []
+def title(record: Record, cores: int) -> str:
+    parts = [TITLES[record["section"]]]
     if record["seed"] is not None:
-        notes.append(f"seed {record['seed']}")
+        parts.append(f"seed {record['seed']}")
     if record["threads"] != cores:
-        notes.append(f"--threads {record['threads']}")
+        parts.append(f"--threads {record['threads']}")
     if record["avx2"]:
-        notes.append("held to AVX2")
-        found = Heading(found.title, 1.5) if record["section"] == "training" else found
+        parts.append("held to AVX2")
     if record["device"] != "cpu":
-        notes.append(record["device"])
-        found = Heading(found.title)
-    return found._replace(title=", ".join([found.title, *notes]))
+        parts.append(record["device"])
+    return ", ".join(parts)
+
+
+def headline(results: dict[str, Any]) -> list[Line]:
+    sections: dict[str, list[list[Record]]] = {}
+    for records in grouped(results):
+        first, has_ratio = records[0], any(map(ratio, records)) or failed(records)
+        if has_ratio and first["section"] not in NOT_IN_HEADLINE and not first["avx2"]:
+            name = title(first | {"seed": None}, results["machine"]["cores"])
+            sections.setdefault(name, []).append(records)
+    lines = []
+    for name, seeds in sections.items():
+        seeds.sort(key=lambda records: records[0]["seed"] != HELD_OUT)
+        rows = [record for records in seeds for record in records]
+        means = [found[0] for found in map(mean_and_worst, seeds) if found and not failed(rows)]
+        lines.append(Line(rows[0]["section"], name, means, list(filter(None, map(ratio, rows)))))
+    return lines
+
+
+def failed(records: list[Record]) -> bool:
+    return any("minidl" in record["failed"] for record in records)
+
+
+def times(value: float) -> str:
+    return f"{value:.2f}x" if value >= 1 else f"**{value:.2f}x**"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -66,16 +94,35 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *rows])
 
 
-def summary_row(records: list[Record], cores: int) -> list[str] | None:
-    title, *wanted = heading(records[0], cores)
-    if any("minidl" in record["failed"] for record in records):
-        return [title, "", "", "", "**minidl failed**"]
-    if not (found := mean_and_worst(records)):
-        return None
-    targets = [f"{name} {value:.2g}x" for name, value in zip(("mean", "worst"), wanted) if value]
-    met = all(value >= target for value, target in zip(found, wanted))
-    verdict = ("met" if met else "**missed**") if targets else ""
-    return [title, *(f"{value:.2f}x" for value in found), ", ".join(targets), verdict]
+def measured_on(machine: dict[str, Any]) -> str:
+    vectors = ", ".join(machine["vectors"]).upper()
+    return f"Measured on {machine['cores']} cores of {machine['cpu']} ({vectors})"
+
+
+def readme_table(lines: list[Line]) -> str:
+    def cell(line: Line) -> str:
+        if not line.means:
+            return FAILED
+        if line.section == "memory":
+            return f"{1 / line.means[0]:.0%} of the leanest's"
+        figures = line.means[0], min(line.ratios), max(line.ratios)
+        return "{}x ({}x to {}x)".format(*(f"{x:.{1 if x >= 1 else 2}f}" for x in figures))
+
+    lines = [line for line in lines if line.section in IN_README]
+    return table([line.title for line in lines], [list(map(cell, lines))])
+
+
+def headline_table(lines: list[Line]) -> str:
+    def cells(line: Line) -> list[str]:
+        if not line.means:
+            return [line.title, FAILED, "", "", ""]
+        mean, *others = line.means
+        span = f"{times(min(others))} to {times(max(others))}" if others else ""
+        lost = f"{sum(value < 1 for value in line.ratios)} of {len(line.ratios)}"
+        return [line.title, times(mean), span, times(min(line.ratios)), lost]
+
+    header = ["Section", "Geometric mean", "Means of other seeds", "Worst row", "Rows lost"]
+    return table(header, map(cells, lines))
 
 
 def section_table(records: list[Record]) -> str:
@@ -85,70 +132,83 @@ def section_table(records: list[Record]) -> str:
         shown = dict.fromkeys(record["failed"], "failed")
         shown |= {name: figure(value) for name, value in record["values"].items()}
         found = ratio(record)
-        lead = "" if found is None else f"{found:.2f}x" if found >= 1 else f"**{found:.2f}x**"
+        lead = "" if found is None else times(found)
         return [record["name"], *(shown.get(name, "not run") for name in names), lead]
 
     return table([f"In {records[0]['unit']}", *names, "Ratio"], map(cells, records))
 
 
-def markdown(results: dict[str, Any], picture: str) -> str:
-    machine, groups = results["machine"], grouped(results)
-    cores = machine["cores"]
+def every_row(results: dict[str, Any]) -> str:
+    summary, tables = [], []
+    for records in grouped(results):
+        name = title(records[0], results["machine"]["cores"])
+        tables += [f"## {name}", section_table(records)]
+        if found := mean_and_worst(records):
+            summary.append([name, *map(times, found)])
+        elif failed(records):
+            summary.append([name, FAILED, ""])
+    return "\n\n".join([table(["Section", "Geometric mean", "Worst row"], summary), *tables])
+
+
+def pages(results: dict[str, Any], root: Path) -> dict[Path, str]:
+    """Each page as it should be, with these results between its two markers."""
+    lines, machine = headline(results), results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    summary = filter(None, (summary_row(records, cores) for records in groups))
-    parts = [
-        f"Measured on {cores} cores of {machine['cpu']} ({', '.join(machine['vectors'])}), "
-        f"{machine['system']}, with {versions}.",
-        table(["Section", "Geometric mean", "Worst row", "Target", "Result"], summary),
-        f"![Each row's speed as a multiple of the fastest peer's]({picture})",
-    ]
-    for records in groups:
-        parts += [f"### {heading(records[0], cores).title}", section_table(records)]
-    return "\n\n".join(parts)
+    setting = f"{measured_on(machine)}, {machine['system']}, with {versions}."
+    parts = {
+        root / "README.md": f"{readme_table(lines)}\n\n{measured_on(machine)}.",
+        root / "docs/speed.md": f"{headline_table(lines)}\n\n{measured_on(machine)}.",
+        root / "docs/speed-results.md": f"{setting}\n\n{every_row(results)}",
+    }
+    for page, part in parts.items():
+        text = page.read_text("utf-8")
+        if START not in text or END not in text:
+            raise ValueError(f"{page} lacks the lines {START} and {END}")
+        parts[page] = (
+            f"{text.partition(START)[0]}{START}\n\n{part}\n\n{END}{text.partition(END)[2]}"
+        )
+    return parts
 
 
-def chart(results: dict[str, Any], path: Path) -> None:
+def chart(lines: list[Line], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    panels = [[record for record in records if ratio(record)] for records in grouped(results)]
-    panels = [records for records in panels if records and records[0]["section"] in CHARTED]
-    if not panels:
-        raise ValueError(f"nothing to chart: no row of {', '.join(CHARTED)} has a ratio")
-    heights = [len(records) + 1 for records in panels]
-    canvas = Figure(figsize=(7.5, 0.8 + 0.25 * sum(heights)), layout="constrained")
-    axes = canvas.subplots(len(panels), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
-    for plot, records in zip(axes, panels):
-        ratios = [ratio(record) or 0 for record in records]
-        colours = ["#2a78b5" if value >= 1 else "#d1603d" for value in ratios]
-        bars = plot.barh([record["name"] for record in records], ratios, color=colours)
-        plot.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
-        plot.axvline(1, color="black", linewidth=0.8)
-        title = heading(records[0], results["machine"]["cores"]).title
-        plot.set_title(title, loc="left", fontsize=10, fontweight="bold")
-        plot.invert_yaxis()
-        plot.margins(x=0.1)
-        plot.tick_params(labelsize=8)
-        plot.spines[["top", "right"]].set_visible(False)
-    axes[-1].set_xlabel("minidl's speed, as a multiple of the fastest peer's")
-    canvas.savefig(path, dpi=110)
+    canvas = Figure(figsize=(7.5, 0.6 + 0.2 * len(lines)), layout="constrained")
+    plot = canvas.subplots()
+    for place, line in enumerate(lines):
+        colours = ["#2a78b5" if value >= 1 else "#d1603d" for value in line.ratios]
+        plot.scatter(line.ratios, [place] * len(colours), s=24, c=colours, alpha=0.6, linewidths=0)
+        plot.plot(line.means[:1], [place] * bool(line.means), "k|", markersize=11, mew=1.5)
+    plot.axvline(1, color="grey", linewidth=0.8, zorder=0)
+    plot.set_xscale("log", base=2)
+    plot.xaxis.set_major_formatter("{x:g}x")
+    plot.set_xlabel("A dot for each row of every seed, and a bar at the table's mean", size=9)
+    plot.set_yticks(range(len(lines)), [line.title for line in lines])
+    plot.invert_yaxis()
+    plot.grid(axis="y", color="#eeeeee")
+    plot.set_axisbelow(True)
+    plot.tick_params(labelsize=9)
+    plot.spines[["top", "right"]].set_visible(False)
+    # The description lets a test tell whether the picture is up to date.
+    canvas.savefig(path, dpi=110, metadata={"Description": headline_table(lines)})
 
 
-def rewrite(results_file: Path, page: Path) -> None:
-    results, text = json.loads(results_file.read_text()), page.read_text()
-    if START not in text or END not in text:
-        raise ValueError(f"{page} lacks the lines {START} and {END}")
-    picture = page.with_suffix(".png")
-    chart(results, picture)
-    before, after = text.partition(START)[0], text.partition(END)[2]
-    page.write_text(f"{before}{START}\n\n{markdown(results, picture.name)}\n\n{END}{after}")
+def rewrite(results_file: Path, root: Path) -> None:
+    results = json.loads(results_file.read_text())
+    lines, texts = headline(results), pages(results, root)
+    if not lines:
+        raise ValueError(f"nothing to report: {results_file} has no headline row with a ratio")
+    chart(lines, root / CHART)
+    for page, text in texts.items():
+        page.write_text(text, "utf-8")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("results", type=Path, help="written by python -m benchmarks")
-    parser.add_argument("--page", type=Path, default=Path("docs/speed.md"))
+    parser.add_argument("results", type=Path, nargs="?", default=Path("docs/speed.json"))
+    parser.add_argument("--root", type=Path, default=Path(), help="the checkout to write into")
     args = parser.parse_args()
     try:
-        rewrite(args.results, args.page)
+        rewrite(args.results, args.root)
     except (ValueError, OSError) as error:
         parser.exit(1, f"error: {error}\n")
