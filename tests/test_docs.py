@@ -27,7 +27,7 @@ from minidl_kernels.lab import measure
 from tests import api_page
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
 EXEMPT = {f"not run: {why}" for why in ("needs a GPU", "needs the network", "takes minutes")}
 PYTHON, SHELL = ("python", "py"), ("sh", "bash", "shell", "console")
 FENCE = re.compile(
