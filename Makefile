@@ -6,7 +6,7 @@ BIN := .venv/bin
 PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-rest lint dev
+.PHONY: demo test test-rest test-plain lint dev
 
 demo: .venv/installed
 	$(BIN)/minidl demo
@@ -16,6 +16,9 @@ test: dev
 
 test-rest: dev
 	$(PYTEST) --rest $(ARGS)
+
+test-plain: dev
+	MINIDL_ACCEL=0 $(PYTEST) $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -69,7 +69,7 @@ class Optimizer:
         hidden = "params", "steps", "state", "rule", "initial_state"
         shown = ", ".join(f"{k}={v!r}" for k, v in vars(self).items() if k not in hidden)
         size = sum(param.size for param in self.params)
-        return f"<{type(self).__name__}({shown}): {size:,} weights, {max(self.steps):,} steps>"
+        return f"<{type(self).__name__}({shown}): {size:,} weights, at step {max(self.steps):,}>"
 
 
 class Step(Op):

@@ -7,6 +7,8 @@ from collections import Counter
 
 import pytest
 
+from minidl import accel
+
 PASSED = "minidl/passed"  # a key in pytest's cache
 # Words in the reason for a skip, with what those tests need and how to get it.
 REMEDIES = {
@@ -37,6 +39,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if config.getoption("--skip-slow") and item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.skip("slow"))
+        if not accel.enabled and item.get_closest_marker("accel"):
+            item.add_marker(pytest.mark.skip("test fusion or capture itself: unset MINIDL_ACCEL"))
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -13,8 +13,11 @@ import pytest
 import minidl as md
 from minidl import nn, optim
 from minidl.accel import capturing
+from minidl.runtime import sharing
 from minidl_kernels.cuda import graphs
 from tests.arrays import normal
+
+pytestmark = pytest.mark.accel
 
 LABELS = np.arange(6) % 3
 
@@ -330,6 +333,11 @@ def test_a_step_too_large_for_a_graph_runs_plainly(cuda, monkeypatch):
     assert assert_same_as_plain(lambda trainer: trainer.train(6)) == 7
 
 
+def test_without_exact_reference_counts_a_step_runs_plainly(cuda, monkeypatch):
+    monkeypatch.setattr(sharing, "COUNTS_ARE_EXACT", False)
+    assert assert_same_as_plain(lambda trainer: trainer.train(6)) == 6
+
+
 def test_gradients_flow_through_a_call_that_is_part_of_a_larger_graph(cuda):
     double, x = md.capture(lambda x: x * 2), md.Tensor([1.0], requires_grad=True, device="cuda")
     for _ in range(4):
@@ -411,6 +419,7 @@ def patched():
     [
         (Noise, {}),
         (patched, {}),
+        (type("ReLU", (nn.ReLU,), {"__module__": nn.ReLU.__module__}), {}),
         (nn.ReLU, {"loss": functools.wraps(md.cross_entropy)(lambda z, y: md.cross_entropy(z, y))}),
         (nn.ReLU, {"callbacks": [md.training.GradientNorms()]}),
     ],

@@ -1,8 +1,11 @@
+import weakref
+
 import numpy as np
 import pytest
 
 import minidl as md
 from minidl import optim
+from minidl.runtime import sharing
 from tests.arrays import assert_close, leaf, normal
 
 # Our class and options, and the options that PyTorch's class of that name needs besides.
@@ -148,3 +151,89 @@ def step_with_rate(w, lr):
 def test_bad_settings_are_named(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt(leaf([1]))
+
+
+# Writing your own
+
+
+class LARS(optim.Optimizer):
+    initial_state = {"velocity": 0}
+
+    @staticmethod
+    def rule(w, grad, velocity, lr, momentum=0.9, trust=0.02):
+        velocity = momentum * velocity + grad * trust * np.linalg.norm(w) / np.linalg.norm(grad)
+        return w - lr * velocity, velocity
+
+
+class ByMethods(LARS):
+    @staticmethod
+    def rule(w, grad, velocity, lr, momentum=0.9, trust=0.02):
+        grad *= trust * np.sqrt((w * w).sum() / np.add.reduce((grad * grad).reshape(-1)))
+        velocity = momentum * velocity + grad
+        return w - lr * velocity, velocity
+
+
+@pytest.mark.parametrize("kind", [LARS, ByMethods])
+@pytest.mark.parametrize("batch, shape", [(2, (30, 70)), (8, (1100, 1000)), (40, (9, 5))])
+def test_a_rule_may_take_the_norm_of_a_whole_weight(device, kind, batch, shape):
+    """The first two gradients are kept as factors, and an elementwise rule takes them in pieces."""
+    if device == "cuda" and (kind is ByMethods or batch == 8):
+        pytest.skip("slow" if batch == 8 else "the emulation's arrays have no np.add.reduce")
+    start, x, target = normal(*shape), normal(batch, shape[0]), normal(batch, shape[1])
+    w, expected, velocity = leaf(start, device), start.astype(float), 0
+    optimizer = kind([w], lr=0.5, trust=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        (md.dense(x, w) * target).sum().backward()
+        optimizer.step()
+        grad = x.T @ target
+        velocity = 0.9 * velocity + 0.1 * np.linalg.norm(expected) * grad / np.linalg.norm(grad)
+        expected = expected - 0.5 * velocity
+    assert_close(w, expected, 1e-4)
+    assert_close(optimizer.state[0]["velocity"], velocity, 1e-4)
+    assert_close(w.grad, grad, 1e-4)
+
+
+def test_settings_are_read_by_name_at_every_step(device):
+    class Decaying(optim.Optimizer):
+        @staticmethod
+        def rule(w, grad, step, scale, lr):
+            return w - lr * scale * grad / step
+
+    w = leaf([0.0], device)
+    optimizer = Decaying([w], lr=1, scale=2)
+    w.backward()
+    optimizer.step()
+    optimizer.scale = 8
+    optimizer.step()
+    assert w.item() == -2 - 4
+
+
+@pytest.mark.parametrize(
+    "members, options, message",
+    [
+        ({}, {}, r"needs a @staticmethod rule\(w, grad, lr"),
+        ({"rule": lambda self, w, grad, lr: w}, {}, "@staticmethod"),
+        ({"rule": staticmethod(lambda w, g, lr: w), "initial_state": {"m": 0}}, {}, "grad, m, lr"),
+        ({"rule": staticmethod(lambda w, g, *, lr: w)}, {}, r"no \*"),
+        ({"rule": staticmethod(lambda w, g, lr, beta=1: w)}, {"betta": 2}, "no setting 'betta'"),
+        ({"rule": staticmethod(lambda w, g, lr, beta: w)}, {}, "beta"),
+        ({"rule": staticmethod(lambda w, g, lr: None)}, {}, "return the new w"),
+        ({"rule": staticmethod(lambda w, g, m: w), "initial_state": {"m": 0}}, {}, "new w, m"),
+    ],
+)
+def test_a_mistake_in_a_rule_is_named_and_moves_no_weight(device, members, options, message):
+    w = leaf([1.0, 2.0], device)
+    w.sum().backward()
+    with pytest.raises((TypeError, ValueError, AttributeError), match=message):
+        type("Mine", (optim.Optimizer,), members)([w], lr=1, **options).step()
+    assert_close(w, [1, 2])
+
+
+def test_without_exact_reference_counts_a_step_copies_the_weight(monkeypatch):
+    monkeypatch.setattr(sharing, "COUNTS_ARE_EXACT", False)
+    w = leaf(np.ones((50, 50)))
+    old = weakref.ref(w.array)
+    w.sum().backward()
+    optim.SGD([w], lr=0.25).step()
+    assert old() is not w.array and (w.numpy() == 0.75).all()

@@ -22,13 +22,13 @@ Array = NDArray[Any]  # or its CuPy twin
 Shape = tuple[int, ...]
 
 # Elementwise arithmetic, written with operators and NumPy's functions (see `tracing.py`).
-# A back end may call it on whole arrays, or compile it into one pass over them. It is compiled once
-# per function object, so define it once and pass whatever varies as an argument.
+# A back end may call it on whole arrays, or compile it into one pass over them. It is compiled
+# only once, so pass whatever varies as an argument.
 Formula = Callable[..., Any]
 
 
 class Activation(NamedTuple):
-    """A function that never decreases, so that it commutes with max-pool."""
+    """For a fused kernel. It never decreases, so it may swap places with a max-pool."""
 
     name: str
     forward: Formula  # x -> y
@@ -48,7 +48,7 @@ class ConvBlock(NamedTuple):
 
 
 class Update(NamedTuple):
-    """One weight's share of an optimizer's step."""
+    """A weight, with what an optimizer's step needs to change it."""
 
     weight: Array
     grad: Array | tuple[Array, Array]  # or its factors: see `Backend.update_from_factors`
@@ -217,7 +217,8 @@ class Backend(ABC):
     ) -> None:
         """In place: `weight, *state = rule(weight, grad, *state, *settings)`, C-ordered both."""
         tiny = float(np.finfo(weight.dtype).tiny)
-        results = flushing(rule)(weight, grad, *state, *settings, tiny)
+        # A copy, since other tensors may hold the gradient and the rule may say `grad += ...`.
+        results = flushing(rule)(weight, grad.copy(), *state, *settings, tiny)
         for old, new in zip([weight, *state], results):
             old[...] = new
 

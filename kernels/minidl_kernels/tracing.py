@@ -5,6 +5,7 @@ The formula is called once on symbols, which write down what is done to them.
 
 from collections.abc import Callable
 from functools import lru_cache
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,11 +32,13 @@ class Symbol(NDArrayOperatorsMixin):
         steps.append(step)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> "Symbol":
-        return self._record(ufunc.__name__, operands)
+        return self._record(ufunc.__name__ if method == "__call__" else method, operands)
 
     def __array_function__(
         self, function: Callable[..., Any], types: Any, operands: Any, keywords: Any
     ) -> "Symbol":
+        if keywords:
+            raise TypeError(f"a formula cannot pass keywords to np.{function.__name__}")
         return self._record(function.__name__, operands)
 
     def __bool__(self) -> bool:
@@ -55,6 +58,16 @@ def _position(steps: list[Step], value: Symbol | float) -> int:
     return symbol.position
 
 
+_by_code: dict[int, Formula] = {}
+
+
+def canonical(formula: Formula) -> Formula:
+    """Each run of a `lambda` line makes a new function. To compile it once, stand in the first."""
+    if type(formula) is not FunctionType or formula.__closure__ or formula.__defaults__:
+        return formula
+    return _by_code.setdefault(id(formula.__code__), formula)
+
+
 @lru_cache(maxsize=1024)
 def trace(formula: Formula, arguments: int) -> Program:
     steps: list[Step] = []
@@ -69,6 +82,6 @@ def is_traceable(formula: Formula, arguments: int) -> bool:
     """Whether a formula uses only what can be compiled, and gives numbers rather than truths."""
     try:
         program = trace(formula, arguments)
-    except TypeError:
+    except (TypeError, AttributeError):  # the second is for an array's own, such as `x.sum()`
         return False
     return all(program.steps[i][0] not in COMPARISONS + LOGIC for i in program.results)

@@ -47,6 +47,9 @@ class Batches:
     def __len__(self) -> int:
         return -(-len(self.dataset) // self.batch_size)
 
+    def __repr__(self) -> str:
+        return f"<{len(self)} batches of up to {self.batch_size} from {self.dataset!r}>"
+
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         key = 0
         if self.shuffle or self.augment:

@@ -54,8 +54,17 @@ class Dataset:
         return sample, label if label.ndim else label.item()
 
     def __repr__(self) -> str:
-        classes = f", {len(self.classes)} classes" if self.classes else ""
-        return f"<{type(self).__name__}: {len(self)} samples of shape {self.shape}{classes}>"
+        parts = [f"{len(self)} samples of shape {self.shape}", *["augmented"] * self.augmented]
+        if self.classes:
+            shown = [f"{name!r:.30} {self._count(n)}" for n, name in enumerate(self.classes[:6])]
+            parts.append(f"{len(self.classes)} classes: {', '.join(shown)}")
+            parts += ["..."] * (len(self.classes) > 6)
+        elif len(self):
+            parts.append(f"labels from {self.labels.min():g} to {self.labels.max():g}")
+        return f"<{type(self).__name__}: {', '.join(parts)}>"
+
+    def _count(self, number: int) -> int:
+        return int(np.sum(self.labels[:, number] > 0.5 if self._one_hot else self.labels == number))
 
     def arrays(self) -> tuple[Array, Array]:
         """All samples, never augmented, and all labels, as new arrays."""

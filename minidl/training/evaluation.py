@@ -20,7 +20,7 @@ from minidl.training.objective import Objective, check_loss, objective_for
 from minidl_kernels import Array
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
     """`accuracy` and `confusion[true, predicted]` are None for regression."""
 
@@ -38,7 +38,7 @@ class Evaluation:
         header = ["true \\ predicted", *(names[i] for i in used)]
         return format_table([header, *([names[i], *self.confusion[i, used]] for i in used)])
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         accuracy = "" if self.accuracy is None else f", accuracy {self.accuracy:.3f}"
         return f"loss {self.loss:.4f}{accuracy}"
 

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 from minidl import plots
 from minidl.files import FilePath
+from minidl.terminal import abridged, format_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-@dataclass
+@dataclass(repr=False)
 class History:
     """One entry for each finished epoch. What was not measured is an empty list."""
 
@@ -25,6 +26,17 @@ class History:
     @property
     def epochs(self) -> int:
         return len(self.loss)
+
+    def __repr__(self) -> str:
+        columns = {k: v for k, v in vars(self).items() if isinstance(v, list) and v}
+        rows = [
+            ["..."]
+            if n is None
+            else [str(n + 1), *(f"{x:.4g}" for v in columns.values() for x in v[n : n + 1])]
+            for n in abridged(self.epochs)
+        ]
+        table = format_table([["epoch", *columns], *rows]) if rows else "no epochs yet"
+        return "\n".join(filter(None, [table, self.stopped]))
 
     def append(self, **values: float | None) -> None:
         for name, value in values.items():

@@ -14,11 +14,12 @@ from minidl import scales, tasks
 from minidl.accel.capturing import automatic
 from minidl.data import ArrayDataset, Dataset, ImageDataset, as_dataset, batches, image_files
 from minidl.nn import Module
+from minidl.terminal import abridged, format_table
 from minidl.training.progress import progress_bar
 from minidl_kernels import Array
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
     """One row for each input."""
 
@@ -41,6 +42,21 @@ class Prediction:
     def tags(self) -> list[list[Any]]:
         """The names of all classes with a probability over 0.5, for a multi-label model."""
         return [list(compress(self.classes, row > 0.5)) for row in self._chances()]
+
+    def __repr__(self) -> str:
+        rows = [["..."] if n is None else self._row(n) for n in abridged(len(self.outputs))]
+        return format_table(
+            [["input", "answer", "probability"][: len(rows[0])], *rows], text_columns=2
+        )
+
+    def _row(self, n: int) -> list[Any]:
+        source = self.paths[n] if self.paths else n
+        if self.outputs.ndim > 2:
+            return [source, f"outputs of shape {self.outputs.shape[1:]}"]
+        if self.probabilities is None:
+            return [source, np.array2string(self.outputs[n], precision=4, threshold=6)]
+        chances = self.probabilities[n]
+        return [source, self.classes[chances.argmax()], f"{chances.max():.3f}"]
 
     def _chances(self) -> Array:
         if self.probabilities is None:

@@ -8,6 +8,8 @@ from minidl_kernels.reference import convolution, pooling
 
 
 class ReferenceBackend(Backend):
+    """What `self.backend` is in an op, after `md.set_backend("reference")`."""
+
     im2col = staticmethod(convolution.im2col)
     col2im = staticmethod(convolution.col2im)
     conv2d = staticmethod(convolution.conv2d)

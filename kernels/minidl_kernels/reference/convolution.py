@@ -16,7 +16,7 @@ from minidl_kernels.window import Window
 
 
 def taps(window: Window, x_shape: Shape) -> Iterator[tuple[slice, slice, slice]]:
-    """For each tap of the window, the pixels of the padded image that it visits as it slides."""
+    """For each tap (one cell of the window), the pixels of the padded image that it visits."""
     _, out_height, out_width, _ = window.output_shape(x_shape, 0)
     (stride_y, stride_x), (dilation_y, dilation_x) = window.stride, window.dilation
     for row, column in np.ndindex(window.size):

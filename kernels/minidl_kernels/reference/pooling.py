@@ -8,9 +8,10 @@ from minidl_kernels.window import Window
 
 
 def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
+    """The largest value under each window, and which of the window's taps it is."""
     patches = gather(x, window, fill=-np.inf)
     largest = patches.max(axis=3, keepdims=True)
-    inside = gather(np.ones((1, *x.shape[1:3], 1), bool), window)
+    inside = gather(np.ones((1, *x.shape[1:3], 1), bool), window)  # padding can never win
     candidates = inside & ((patches == largest) | np.isnan(patches))
     return largest[:, :, :, 0], candidates.argmax(axis=3).astype(window.winner_dtype)  # the first
 
@@ -27,5 +28,5 @@ def avg_pool(x: Array, window: Window) -> Array:
 
 
 def avg_pool_grad(grad: Array, x_shape: Shape, window: Window) -> Array:
-    shares = np.repeat(grad[:, :, :, None] / window.taps, window.taps, axis=3)
-    return scatter(shares, x_shape, window)
+    patch_grads = np.repeat(grad[:, :, :, None] / window.taps, window.taps, axis=3)
+    return scatter(patch_grads, x_shape, window)
