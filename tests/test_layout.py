@@ -152,11 +152,11 @@ def test_imports_point_down(package):
         ("minidl.cli", "from numba import njit"),
         ("minidl.cli", "importlib.import_module('cupy')"),
         ("minidl.cli", "from benchmarks import race"),
-        ("minidl.ops", "from minidl_kernels.cpu import dense"),
+        ("minidl.ops", "from minidl_kernels.cpu.products import dense"),
         ("minidl_kernels.lab", "from minidl.errors import ShapeError"),
         ("minidl_kernels.__init__", "import minidl"),
         ("minidl_kernels.reference", "from minidl_kernels import cpu"),
-        ("minidl_kernels.cuda", "from minidl_kernels.cpu.tiles import tile"),
+        ("minidl_kernels.cuda", "from minidl_kernels.cpu.jit import kernel"),
     ],
 )
 def test_a_planted_import_is_caught(part, source):

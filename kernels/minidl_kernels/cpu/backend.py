@@ -8,19 +8,12 @@ import numba
 import numpy as np
 
 from minidl_kernels import buffers, threads
-from minidl_kernels.cpu import (
-    choice,
-    dense,
-    direct,
-    elementwise,
-    pooling,
-    reductions,
-    sparse,
-    target,
-)
-from minidl_kernels.cpu.dropout import dropout
-from minidl_kernels.cpu.elementwise import SMALL
-from minidl_kernels.cpu.layout import contiguous
+from minidl_kernels.cpu.elementwise import fused_loop, pooling, reductions
+from minidl_kernels.cpu.elementwise.dropout import dropout
+from minidl_kernels.cpu.elementwise.fused_loop import SMALL
+from minidl_kernels.cpu.elementwise.layout import contiguous
+from minidl_kernels.cpu.jit import target
+from minidl_kernels.cpu.products import cost_model, dense, implicit_im2col, sparse_backward
 from minidl_kernels.interface import Array, ConvBlock, Formula, Shape, flushing, from_factors
 from minidl_kernels.reference import ReferenceBackend
 from minidl_kernels.window import Window
@@ -40,7 +33,7 @@ class Im2colBackend(ReferenceBackend):
         }
 
     def map(self, formula: Formula, *operands: Array | float) -> Array:
-        sweep, compact = elementwise.sweep_for(formula, operands, 1)
+        sweep, compact = fused_loop.sweep_for(formula, operands, 1)
         if sweep is None:
             return super().map(formula, *operands)
         out = buffers.empty(sweep.shape, sweep.dtype)
@@ -48,7 +41,7 @@ class Im2colBackend(ReferenceBackend):
         return out
 
     def channel_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
-        sweep, compact = elementwise.sweep_for(formula, operands, 0)
+        sweep, compact = fused_loop.sweep_for(formula, operands, 0)
         return super().channel_sums(formula, *operands) if sweep is None else sweep(compact, [])
 
     def sum(self, x: Array, axes: Shape) -> Array:
@@ -90,9 +83,9 @@ class Im2colBackend(ReferenceBackend):
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         return dense.matmul(a, b, _plain(bias))
 
-    def algorithm(self, job: choice.Pass, *problem: Any) -> Any:
+    def algorithm(self, job: cost_model.Pass, *problem: Any) -> Any:
         """The module that does this pass of a convolution."""
-        return direct
+        return implicit_im2col
 
     def conv2d(self, x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
         return self.conv_block(x, w, bias, ConvBlock(window, groups, None, None))[0]
@@ -147,8 +140,8 @@ class CpuBackend(Im2colBackend):
 
     fuses = True
 
-    def algorithm(self, job: choice.Pass, *problem: Any) -> Any:
-        return choice.convolution(job, *problem)
+    def algorithm(self, job: cost_model.Pass, *problem: Any) -> Any:
+        return cost_model.convolution(job, *problem)
 
     def conv_block_grads(
         self,
@@ -162,12 +155,14 @@ class CpuBackend(Im2colBackend):
     ) -> Sequence[Array | None]:
         window, _, activation, pool = block
         problem = x.shape, w.shape[3], block, x.dtype, needs[0], threads.count()
-        if winners is None or not (pool and needs[1] and x.size and choice.skips_zeros(*problem)):
+        if winners is None or not (
+            pool and needs[1] and x.size and cost_model.skips_zeros(*problem)
+        ):
             return super().conv_block_grads(grad, y, winners, x, w, block, needs)
         gate = y if activation and activation.name == "relu" else None
         if activation and gate is None:
             grad = self.map(activation.backward, grad, y)
-        return sparse.backward(grad, gate, winners, x, w, window, pool, needs[0])
+        return sparse_backward.backward(grad, gate, winners, x, w, window, pool, needs[0])
 
     def update_from_factors(
         self,
@@ -207,7 +202,7 @@ def _update(
         return
     shapes = weight.shape, *[x.shape for x in grads], *[weight.shape] * len(state)
     shapes = (*[shape or (1,) for shape in shapes], *[()] * (len(settings) + 1))
-    sweep = elementwise.prepare(
+    sweep = fused_loop.prepare(
         rule, shapes, shapes[0], weight.dtype, 1 + len(state), threads.count()
     )
     assert sweep

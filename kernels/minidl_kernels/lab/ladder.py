@@ -84,14 +84,20 @@ def numba_im2col(problem: Problem, arrays: Arrays) -> Calls:
     return explicit_im2col(get_backend("cpu").matmul, patches, problem, arrays)
 
 
-def implicit_im2col(problem: Problem, arrays: Arrays) -> Calls:
-    from minidl_kernels.cpu import direct
+def with_implicit_im2col(problem: Problem, arrays: Arrays) -> Calls:
+    from minidl_kernels.cpu.products import implicit_im2col
 
-    return calls(problem, arrays, direct.forward, direct.input_grad, direct.weight_grad)
+    return calls(
+        problem,
+        arrays,
+        implicit_im2col.forward,
+        implicit_im2col.input_grad,
+        implicit_im2col.weight_grad,
+    )
 
 
 def with_winograd(problem: Problem, arrays: Arrays) -> Calls:
-    from minidl_kernels.cpu import winograd
+    from minidl_kernels.cpu.products import winograd
 
     if not winograd.supports(
         problem.x_shape, problem.filters, problem.window, problem.groups, arrays.x.dtype
@@ -132,7 +138,7 @@ def rungs(backend: Backend) -> dict[str, Rung]:
         "naive": naive_loops,
         "numpy-im2col": partial(of_backend, "reference"),
         "numba-im2col": numba_im2col,
-        "implicit-im2col": implicit_im2col,
+        "implicit-im2col": with_implicit_im2col,
         "winograd": with_winograd,
     }
     if backend.device != "cpu":

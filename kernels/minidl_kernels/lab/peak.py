@@ -6,9 +6,9 @@ import numpy as np
 
 from minidl_kernels import threads
 from minidl_kernels.cpu.jit import Pointer, kernel
-from minidl_kernels.cpu.simd import at, axpy, lanes, load, store
-from minidl_kernels.cpu.target import TILE_ROWS, TILE_VECTORS
-from minidl_kernels.cpu.tiles import panel_width
+from minidl_kernels.cpu.jit.simd import at, axpy, lanes, load, store
+from minidl_kernels.cpu.jit.target import TILE_ROWS, TILE_VECTORS
+from minidl_kernels.cpu.products.microkernel import panel_width
 
 STEPS = 1_000_000  # milliseconds' worth: short enough that some run goes uninterrupted
 

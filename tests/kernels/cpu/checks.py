@@ -46,13 +46,13 @@ def check_block(draw, algorithm, x_shape, filters, window, pool, groups=1):
 
 
 def check_sparse(draw, x_shape, filters, window, pool, input_grad):
-    from minidl_kernels.cpu import sparse
+    from minidl_kernels.cpu.products import sparse_backward
 
     x, w = draw(*x_shape), draw(*window.size, x_shape[3], filters)
     y, winners = get_backend("cpu").max_pool(REFERENCE.conv2d(x, w, None, window, 1), pool)
     grad, block = draw(*y.shape), ConvBlock(window, 1, RELU, pool)
     expected = REFERENCE.conv_block_grads(*wide(grad, y), winners, *wide(x, w), block, [True] * 3)
-    actual = sparse.backward(grad, y, winners, x, w, window, pool, input_grad)
+    actual = sparse_backward.backward(grad, y, winners, x, w, window, pool, input_grad)
     for a, b in list(zip(actual, expected))[not input_grad :]:
         agree(a, b)
 
@@ -73,7 +73,7 @@ def check_pooling(draw, x_shape, window):
 
 
 def check_products(draw, rows, depth, columns):
-    from minidl_kernels.cpu import dense
+    from minidl_kernels.cpu.products import dense
 
     for a in draw(rows, depth), draw(depth, rows).T:
         for b in draw(depth, columns), draw(columns, depth).T:
@@ -101,18 +101,18 @@ def check_formulas(draw, rows, columns):
 
 
 def sweep():
-    from minidl_kernels.cpu import direct, winograd
+    from minidl_kernels.cpu.products import implicit_im2col, winograd
 
     same, pool = Window((3, 3), before=(1, 1), after=(1, 1)), Window((2, 2), (2, 2))
     for side in "start", "end":
         with guarding(side) as draw:
             for channels, filters in (17, 19), (33, 40), (16, 64), (70, 117):
                 shape = (3, 11, 14, channels)
-                for algorithm in direct, winograd:
+                for algorithm in implicit_im2col, winograd:
                     check_convolution(draw, algorithm, shape, filters, same)
                     check_block(draw, algorithm, shape, filters, same, pool)
                 check_convolution(
-                    draw, direct, shape, channels, same._replace(stride=(2, 1)), channels
+                    draw, implicit_im2col, shape, channels, same._replace(stride=(2, 1)), channels
                 )
                 check_sparse(draw, shape, filters, same, pool, input_grad=True)
                 check_sparse(draw, (2, 12, 12, 1), filters, Window((3, 3)), pool, input_grad=False)
@@ -122,7 +122,7 @@ def sweep():
 
 
 if __name__ == "__main__":
-    from minidl_kernels.cpu import target
+    from minidl_kernels.cpu.jit import target
 
     if sys.argv[1:]:  # another CPU's vectors, which LLVM builds out of this one's
         target.VECTOR_BYTES, target.TILE_VECTORS = map(int, sys.argv[1:])

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import minidl as md
 from minidl_kernels import Window, get_backend, threads
-from minidl_kernels.cpu import choice, direct, sparse, winograd
-from minidl_kernels.cpu.transforms import KERNEL_SIZES, tile_sides
+from minidl_kernels.cpu.products import cost_model, implicit_im2col, sparse_backward, winograd
+from minidl_kernels.cpu.products.winograd_transforms import KERNEL_SIZES, tile_sides
 from tests.kernels.cpu import checks
 from tests.kernels.cpu.guards import guarding
 
@@ -44,7 +44,7 @@ def fits(window, shape):
 def team(request, monkeypatch):
     """Share even the smallest job, also among more threads than it has pieces."""
     monkeypatch.setattr(threads, "_chosen", request.param)
-    monkeypatch.setattr("minidl_kernels.cpu.jit.WORTH_SHARING", -1)
+    monkeypatch.setattr("minidl_kernels.cpu.jit.decorators.WORTH_SHARING", -1)
 
 
 @settings(max_examples=150)
@@ -62,10 +62,10 @@ def test_implicit_im2col(shape, filters, window, groups, side):
     else:
         shape, filters = (*shape[:3], shape[3] * groups), filters * groups
     with guarding(side) as draw:
-        checks.check_convolution(draw, direct, shape, filters, window, groups)
+        checks.check_convolution(draw, implicit_im2col, shape, filters, window, groups)
         for pool in Window((2, 2), (2, 2)), Window((1, 3), (2, 3)):
             if fits(pool, window.output_shape(shape, 1)):
-                checks.check_block(draw, direct, shape, filters, window, pool, groups)
+                checks.check_block(draw, implicit_im2col, shape, filters, window, pool, groups)
 
 
 @pytest.mark.slow  # each size and tile compiles kernels of its own
@@ -83,7 +83,7 @@ def test_winograd(monkeypatch, size, tile, shape, filters, before, after, side):
                 checks.check_block(draw, winograd, shape, filters, window, pool)
 
 
-@pytest.mark.parametrize("algorithm", [direct, winograd])
+@pytest.mark.parametrize("algorithm", [implicit_im2col, winograd])
 @pytest.mark.parametrize("shape, filters", [((1, 6, 5, 300), 530), ((9, 30, 30, 16), 17)])
 @pytest.mark.slow
 def test_sizes_beyond_one_block(algorithm, shape, filters):
@@ -105,7 +105,7 @@ def test_sizes_beyond_one_block(algorithm, shape, filters):
 )
 def test_backward_through_winners_only(shape, filters, window, pool, input_grad, side):
     assume(fits(window, shape) and fits(pool, window.output_shape(shape, 1)))
-    input_grad &= sparse.supports(shape, window, 1, FLOAT, input_grad)
+    input_grad &= sparse_backward.supports(shape, window, 1, FLOAT, input_grad)
     with guarding(side) as draw:
         checks.check_sparse(draw, shape, filters, window, pool, input_grad)
 
@@ -145,12 +145,12 @@ def test_compiled_functions_are_accurate_everywhere(function):
     np.testing.assert_allclose(get_backend("cpu").map(function, x), expected, rtol=2e-6, atol=2e-38)
 
 
-@pytest.mark.parametrize("algorithm", [direct, winograd])
+@pytest.mark.parametrize("algorithm", [implicit_im2col, winograd])
 @pytest.mark.parametrize("skip_zeros", [False, True])
 @pytest.mark.parametrize("activation", [md.relu, md.tanh])
 def test_each_algorithm_passes_a_gradient_check(monkeypatch, algorithm, skip_zeros, activation):
-    monkeypatch.setattr(choice, "convolution", lambda *_: algorithm)
-    monkeypatch.setattr(choice, "skips_zeros", lambda *_: skip_zeros)
+    monkeypatch.setattr(cost_model, "convolution", lambda *_: algorithm)
+    monkeypatch.setattr(cost_model, "skips_zeros", lambda *_: skip_zeros)
     rng = np.random.default_rng(0)
     x, w, bias = (rng.standard_normal(shape) / 4 for shape in [(2, 7, 6, 9), (3, 3, 9, 11), 11])
 
@@ -160,7 +160,7 @@ def test_each_algorithm_passes_a_gradient_check(monkeypatch, algorithm, skip_zer
     assert md.gradcheck(block, x, w, bias, samples=30)
 
 
-@pytest.mark.parametrize("algorithm", [direct, winograd])
+@pytest.mark.parametrize("algorithm", [implicit_im2col, winograd])
 def test_nan_passes_through_a_fused_block(algorithm):
     rng, window, pool = np.random.default_rng(0), Window((3, 3)), Window((2, 2), (2, 2))
     w = rng.standard_normal((3, 3, 16, 16), np.float32)

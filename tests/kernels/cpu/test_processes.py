@@ -101,16 +101,36 @@ def test_an_upgrade_never_runs_stale_code(tmp_path, installed):
     where = {"PYTHONPATH": tmp_path, "NUMBA_CACHE_DIR": tmp_path / "cache"}
     assert finish(double(**where))[0] == "20000.0"
     before = set((tmp_path / "cache").rglob("*_minidl_*"))
-    source = installed / "cpu" / "formulas.py"  # not the file that the kernel is in
+    source = installed / "cpu" / "jit" / "formulas.py"  # not the file that the kernel is in
     source.write_text(source.read_text().replace('"add": "fadd"', '"add": "fmul"'))
     assert finish(double(**where))[0] == "10000.0"
     assert before and not any(path.exists() for path in before)
 
 
+def test_an_upgrade_prunes_the_caches_of_folders_that_it_does_not_compile_in(tmp_path, installed):
+    stale = [
+        installed / folder / "__pycache__/f_minidl_0.nbc" for folder in ("cpu", "cpu/products")
+    ]
+    for path in stale:
+        path.parent.mkdir()
+        path.touch()
+    finish(double(PYTHONPATH=tmp_path, NUMBA_CACHE_DIR=""))
+    assert not any(path.exists() for path in stale)
+
+
+def test_an_edit_outside_the_back_end_also_compiles_again(tmp_path, installed):
+    where = {"PYTHONPATH": tmp_path, "NUMBA_CACHE_DIR": tmp_path / "cache"}
+    finish(double(**where))
+    source = installed / "noise.py"  # the dropout kernel compiles a function from it
+    source.write_text(source.read_text() + "\n")
+    assert "only once" in finish(double(**where))[1]
+
+
 @pytest.mark.parametrize("home_is_writable", [True, False])
 def test_a_read_only_install_works(tmp_path, installed, home_is_writable):
-    blocked = installed / "cpu" / "__pycache__"
-    blocked.touch()  # a file in a folder's place stops even root, which permissions do not
+    for package in (installed / "cpu").rglob("__init__.py"):
+        blocked = package.with_name("__pycache__")
+        blocked.touch()  # a file in a folder's place stops even root, which permissions do not
     home = tmp_path / "home" if home_is_writable else blocked
     out, errors = finish(
         double(PYTHONPATH=tmp_path, NUMBA_CACHE_DIR="", HOME=home, XDG_CACHE_HOME=home)

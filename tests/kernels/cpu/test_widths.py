@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from minidl_kernels.cpu import target
+from minidl_kernels.cpu.jit import target
 
 # name: (what the host needs to run it, Numba's CPU name and features, bytes and vectors of a tile)
 TARGETS = {

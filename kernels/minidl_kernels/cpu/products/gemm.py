@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl_kernels import buffers, threads
-from minidl_kernels.cpu import product_kernel
+from minidl_kernels.cpu.elementwise.pooling import NO_WINNERS
 from minidl_kernels.cpu.jit import Launch, Static, team_for
-from minidl_kernels.cpu.product_kernel import ROW_BLOCK, Axis, Plan
-from minidl_kernels.cpu.target import TILE_ROWS
-from minidl_kernels.cpu.tiles import NO_WINNERS, panel_width, round_up
+from minidl_kernels.cpu.jit.target import TILE_ROWS
+from minidl_kernels.cpu.products import gemm_kernel
+from minidl_kernels.cpu.products.gemm_kernel import ROW_BLOCK, Axis, Plan
+from minidl_kernels.cpu.products.microkernel import panel_width, round_up
 from minidl_kernels.interface import Array
 
 DEPTH_BLOCK = 256  # a block of the left matrix then stays in the first-level cache
@@ -81,7 +82,7 @@ def _prepare(
     axes = product.a_rows, product.a_depth, product.b_depth, product.out_rows, product.taps
     arrays = *[dtype] * 4, NO_WINNERS.dtype, dtype, np.dtype(np.int64)
     return Launch(
-        product_kernel.product, team, Static(int(product.lanewise)), plan, *axes, *arrays
+        gemm_kernel.product, team, Static(int(product.lanewise)), plan, *axes, *arrays
     ), plan
 
 

@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl_kernels import buffers
-from minidl_kernels.cpu import winograd_kernels
+from minidl_kernels.cpu.elementwise.layout import contiguous, transposed
+from minidl_kernels.cpu.elementwise.pooling import NO_WINNERS
 from minidl_kernels.cpu.jit import Static, team_for
-from minidl_kernels.cpu.layout import contiguous, transposed
-from minidl_kernels.cpu.simd import lanes_in
-from minidl_kernels.cpu.target import TILE_ROWS
-from minidl_kernels.cpu.tiles import MULTIPLY_ADD, NO_WINNERS, panel_width, round_up
-from minidl_kernels.cpu.transforms import KERNEL_SIZES, tile_sides
-from minidl_kernels.cpu.winograd_kernels import TABLES, Grid, Plan
+from minidl_kernels.cpu.jit.simd import lanes_in
+from minidl_kernels.cpu.jit.target import TILE_ROWS
+from minidl_kernels.cpu.products import winograd_kernels
+from minidl_kernels.cpu.products.microkernel import MULTIPLY_ADD, panel_width, round_up
+from minidl_kernels.cpu.products.winograd_kernels import TABLES, Grid, Plan
+from minidl_kernels.cpu.products.winograd_transforms import KERNEL_SIZES, tile_sides
 from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Window
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from minidl_kernels import buffers
 from minidl_kernels.cpu.jit import Pointer, helper, kernel, share, team_for
-from minidl_kernels.cpu.simd import at, lanes, lanes_in, read, splat, transpose_block, write
+from minidl_kernels.cpu.jit.simd import at, lanes, lanes_in, read, splat, transpose_block, write
 from minidl_kernels.interface import Array
 from minidl_kernels.window import Pair
 

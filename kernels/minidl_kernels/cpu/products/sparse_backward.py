@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl_kernels import buffers
-from minidl_kernels.cpu.formulas import add, lanewise
+from minidl_kernels.cpu.elementwise.layout import clear, contiguous, padded, transposed
 from minidl_kernels.cpu.jit import Pointer, Static, inline, kernel, share, team_for
-from minidl_kernels.cpu.layout import clear, contiguous, padded, transposed
-from minidl_kernels.cpu.simd import (
+from minidl_kernels.cpu.jit.formulas import add, lanewise
+from minidl_kernels.cpu.jit.simd import (
     add_into,
     at,
     axpy,
@@ -28,8 +28,8 @@ from minidl_kernels.cpu.simd import (
     write,
     zeros,
 )
-from minidl_kernels.cpu.target import TILE_ROWS, TILE_VECTORS
-from minidl_kernels.cpu.tiles import round_up
+from minidl_kernels.cpu.jit.target import TILE_ROWS, TILE_VECTORS
+from minidl_kernels.cpu.products.microkernel import round_up
 from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Window
 

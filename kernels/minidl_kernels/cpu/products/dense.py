@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 
 from minidl_kernels import buffers
-from minidl_kernels.cpu.formulas import lanewise, store_row_sums
+from minidl_kernels.cpu.elementwise.layout import clear, contiguous, transposed
 from minidl_kernels.cpu.jit import Pointer, Static, kernel, share, team_for
-from minidl_kernels.cpu.layout import clear, contiguous, transposed
-from minidl_kernels.cpu.product import Product, compute, line
-from minidl_kernels.cpu.simd import (
+from minidl_kernels.cpu.jit.formulas import lanewise, store_row_sums
+from minidl_kernels.cpu.jit.simd import (
     at,
     axpy,
     lanes,
@@ -19,6 +18,7 @@ from minidl_kernels.cpu.simd import (
     write,
     zeros,
 )
+from minidl_kernels.cpu.products.gemm import Product, compute, line
 from minidl_kernels.interface import Array
 
 FEW = 4

@@ -3,10 +3,10 @@
 import numpy as np
 
 from minidl_kernels import buffers
-from minidl_kernels.cpu.formulas import add, folding, lanewise, store_row_sums
+from minidl_kernels.cpu.elementwise.layout import contiguous
 from minidl_kernels.cpu.jit import Pointer, Static, kernel, share, team_for
-from minidl_kernels.cpu.layout import contiguous
-from minidl_kernels.cpu.simd import at, lanes, read, splat
+from minidl_kernels.cpu.jit.formulas import add, folding, lanewise, store_row_sums
+from minidl_kernels.cpu.jit.simd import at, lanes, read, splat
 from minidl_kernels.interface import Array
 
 RUN = 4096  # short runs keep float32 sums accurate

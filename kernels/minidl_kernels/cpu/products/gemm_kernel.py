@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl_kernels.cpu.jit import Pointer, helper, inline, kernel, share
-from minidl_kernels.cpu.simd import add_lanewise, at, lanes, prefetch, read, store, write, zeros
-from minidl_kernels.cpu.target import TILE_ROWS, TILE_VECTORS
-from minidl_kernels.cpu.tiles import finish, multiply
+from minidl_kernels.cpu.jit.simd import add_lanewise, at, lanes, prefetch, read, store, write, zeros
+from minidl_kernels.cpu.jit.target import TILE_ROWS, TILE_VECTORS
+from minidl_kernels.cpu.products.microkernel import finish, multiply
 
 ROW_BLOCK = 4 * TILE_ROWS
 

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl_kernels import buffers
-from minidl_kernels.cpu.formulas import add, contest, lanewise
+from minidl_kernels.cpu.elementwise.layout import clear, contiguous
 from minidl_kernels.cpu.jit import Pointer, Static, kernel, share, team_for
-from minidl_kernels.cpu.layout import clear, contiguous
-from minidl_kernels.cpu.simd import at, axpy, lanes, read, splat, write
-from minidl_kernels.cpu.tiles import NO_WINNERS
+from minidl_kernels.cpu.jit.formulas import add, contest, lanewise
+from minidl_kernels.cpu.jit.simd import at, axpy, lanes, read, splat, write
 from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Window
+
+# A max-pool's `winners` are its argmax: the tap of each window that held the maximum.
+NO_WINNERS = np.empty(0, np.uint8)  # for a kernel's `winners`, when there is no max-pool
 
 
 class Sizes(NamedTuple):

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl_kernels.cpu import transforms
+from minidl_kernels.cpu.elementwise.layout import clear
 from minidl_kernels.cpu.jit import Pointer, helper, inline, kernel, share
-from minidl_kernels.cpu.layout import clear
-from minidl_kernels.cpu.simd import at, distance, lanes
-from minidl_kernels.cpu.target import TILE_ROWS, TILE_VECTORS
-from minidl_kernels.cpu.tiles import finish, multiply
+from minidl_kernels.cpu.jit.simd import at, distance, lanes
+from minidl_kernels.cpu.jit.target import TILE_ROWS, TILE_VECTORS
+from minidl_kernels.cpu.products import winograd_transforms
+from minidl_kernels.cpu.products.microkernel import finish, multiply
 
 TABLE = 64  # room for one offset per point
 TABLES = 9 * TABLE
@@ -95,7 +95,7 @@ def forward(
         for c in range(channels):
             for j in range(0, columns, n):
                 taps = at(w, c * filters + min(left + j, filters - n))
-                transforms.weights(
+                winograd_transforms.weights(
                     form, taps, tap_at, _in_panel(weights, channels, c, j), weight_at
                 )
         front, back = share(item % plan.tile_parts, plan.tile_parts, plan.tiles)
@@ -126,7 +126,7 @@ def forward(
             for t in range(count):
                 for j in range(0, columns, n):
                     results = at(square, min(left + j, filters - n))
-                    transforms.output(
+                    winograd_transforms.output(
                         form, at(outputs, t * plan.slice + j), output_at, results, square_at
                     )
                 line, px = (start + t) // target.across, (start + t) % target.across * pooled
@@ -203,7 +203,7 @@ def weight_grad(
                         at(corner, min(left + j, filters - n)),
                         _in_panel(outputs, plan.block, t, j),
                     )
-                    transforms.output_grad(form, tile, pixels, packed, output_at)
+                    winograd_transforms.output_grad(form, tile, pixels, packed, output_at)
             ahead = (
                 _stream(x, source, plan, start + count, 1),
                 _stream(grad, target, plan, start + count, 1),
@@ -221,7 +221,9 @@ def weight_grad(
         for c in range(channels):
             for j in range(0, columns, n):
                 dw = at(parts, part * size * size * tap + c * filters + min(left + j, filters - n))
-                transforms.weight_grad(form, _in_panel(weights, rows, c, j), weight_at, dw, tap_at)
+                winograd_transforms.weight_grad(
+                    form, _in_panel(weights, rows, c, j), weight_at, dw, tap_at
+                )
 
 
 @helper
@@ -321,4 +323,6 @@ def _transform_inputs(
         corner, pixels = _locate(x, grid, first + t, grid.side + size - 1, blank, tables)
         for channel in range(0, grid.channels, lanes(x)):
             c = min(channel, grid.channels - lanes(x))
-            transforms.inputs(form, at(corner, c), pixels, at(out[0], t * stride + c), out[1])
+            winograd_transforms.inputs(
+                form, at(corner, c), pixels, at(out[0], t * stride + c), out[1]
+            )

@@ -14,11 +14,11 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from minidl_kernels import buffers, threads
-from minidl_kernels.cpu.formulas import cycles, evaluate
+from minidl_kernels.cpu.elementwise.layout import contiguous
 from minidl_kernels.cpu.jit import Launch, Pointer, Static, kernel, share, team_for
-from minidl_kernels.cpu.layout import contiguous
-from minidl_kernels.cpu.llvm import Value, Vectors
-from minidl_kernels.cpu.simd import INT, emitter, lanes, lanes_in
+from minidl_kernels.cpu.jit.formulas import cycles, evaluate
+from minidl_kernels.cpu.jit.llvm import Value, Vectors
+from minidl_kernels.cpu.jit.simd import INT, emitter, lanes, lanes_in
 from minidl_kernels.interface import Array, Formula, Shape
 from minidl_kernels.tracing import Program, is_traceable, trace
 

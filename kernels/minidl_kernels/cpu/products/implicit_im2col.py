@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from minidl_kernels import buffers
-from minidl_kernels.cpu.layout import contiguous, padded, transposed
-from minidl_kernels.cpu.product import Product, compute, line
-from minidl_kernels.cpu.product_kernel import Axis
+from minidl_kernels.cpu.elementwise.layout import contiguous, padded, transposed
+from minidl_kernels.cpu.products.gemm import Product, compute, line
+from minidl_kernels.cpu.products.gemm_kernel import Axis
 from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Pair, Window
 

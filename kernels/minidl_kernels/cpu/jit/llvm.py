@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from minidl_kernels.cpu import target
+from minidl_kernels.cpu.jit import target
 
 Value = Any  # of the function being compiled
 I32, I64 = ir.IntType(32), ir.IntType(64)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from minidl_kernels.cpu.formulas import add, contest, rectify
 from minidl_kernels.cpu.jit import Pointer, helper, inline
-from minidl_kernels.cpu.simd import (
+from minidl_kernels.cpu.jit.formulas import add, contest, rectify
+from minidl_kernels.cpu.jit.simd import (
     add_outer,
     at,
     lanes,
@@ -19,10 +19,9 @@ from minidl_kernels.cpu.simd import (
     write,
     zeros,
 )
-from minidl_kernels.cpu.target import TILE_ROWS, TILE_VECTORS
+from minidl_kernels.cpu.jit.target import TILE_ROWS, TILE_VECTORS
 
 MULTIPLY_ADD = 0.55  # cycles for one vector, as estimates of cost count them
-NO_WINNERS = np.empty(0, np.uint8)  # for a kernel's `winners`, when nothing is pooled
 
 
 def panel_width(dtype: np.dtype[Any]) -> int:

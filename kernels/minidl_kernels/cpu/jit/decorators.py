@@ -21,8 +21,8 @@ from numba.core import types
 from numba.extending import models, register_model
 
 from minidl_kernels import threads
-from minidl_kernels.cpu import pool
-from minidl_kernels.cpu.caching import compile_cached
+from minidl_kernels.cpu.jit import thread_pool
+from minidl_kernels.cpu.jit.caching import compile_cached
 
 Pointer = Any
 WORTH_SHARING = 20_000  # cycles: waking the team takes a few microseconds
@@ -79,7 +79,7 @@ class kernel:
 
     def compile(self, kinds: tuple[Any, ...]) -> int:
         signature = types.void(types.int64, types.int64, *kinds)
-        with pool.compiling:
+        with thread_pool.compiling:
             if kinds not in self.compiled:
                 compiler = partial(numba.cfunc, signature, **_OPTIONS)
                 self.compiled[kinds] = compile_cached(compiler, self.function, str(signature))
@@ -94,7 +94,7 @@ class Launch:
 
     def __init__(self, function: kernel, team: int, *arguments: Any) -> None:
         self.team, self.address = team, function.compile(tuple(map(_numba_type, arguments)))
-        self.slots, self.records = array("q", [0] * pool.SLOTS), []
+        self.slots, self.records = array("q", [0] * thread_pool.SLOTS), []
         self.holes = [i for i, x in enumerate(arguments) if isinstance(x, np.dtype)]
         self.table = len(arguments) - 1 if isinstance(arguments[-1], list) else None
         for i, x in enumerate(arguments):
@@ -115,7 +115,7 @@ class Launch:
         if self.table is not None:
             table = array("q", addresses[len(self.holes) :])
             slots[self.table] = table.buffer_info()[0]
-        pool.run(self.address, self.team, slots.buffer_info()[0])
+        thread_pool.run(self.address, self.team, slots.buffer_info()[0])
 
 
 _bind = lru_cache(maxsize=4096, typed=True)(Launch)

@@ -17,14 +17,14 @@ from typing import Any
 import numba
 from numba.core.errors import NumbaError
 
-from minidl_kernels.cpu import target
+from minidl_kernels.cpu.jit import target
 
 
 def _digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 _SOURCES = _digest([path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py"))])
 
 
@@ -33,7 +33,7 @@ def compile_cached(compiler: Callable[..., Any], function: Any, variant: Any) ->
     machine = target.FEATURES, target.VECTOR_BYTES, target.TILE_VECTORS, numba.config.CPU_NAME
     twin = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     twin.__qualname__ = f"{function.__name__}_minidl_{_SOURCES}_{_digest(variant, machine)}"
-    folder = _folder(function)
+    folder = _cache_folder(function.__code__.co_filename)
     if folder is None:
         _say("kernels cannot be cached, which takes a source file and a writable NUMBA_CACHE_DIR")
         return compiler(cache=False)(twin)
@@ -52,9 +52,11 @@ def compile_cached(compiler: Callable[..., Any], function: Any, variant: Any) ->
     return compiler(cache=False)(twin)
 
 
-def _folder(function: Any) -> Path | None:
+def _cache_folder(source: str | Path) -> Path | None:
+    """Where Numba would cache a function from this file, or None if it has nowhere to write."""
+    probe = FunctionType((lambda: None).__code__.replace(co_filename=str(source)), globals())
     try:
-        return Path(numba.njit(cache=True)(function).stats.cache_path)
+        return Path(numba.njit(cache=True)(probe).stats.cache_path)
     except RuntimeError:
         return None
 
@@ -66,8 +68,10 @@ def _say(message: str) -> None:
 
 @cache
 def _prune(folder: Path) -> None:
-    """Delete what other versions left."""
-    _delete(path for path in folder.glob("*_minidl_*") if _SOURCES not in path.name)
+    """Delete what other versions left, also in folders where this version has no kernel."""
+    others = map(_cache_folder, (_PACKAGE / "cpu").rglob("__init__.py"))
+    for each in {folder, *filter(None, others)}:
+        _delete(path for path in each.glob("*_minidl_*") if _SOURCES not in path.name)
 
 
 def _delete(paths: Iterable[Path]) -> None:

@@ -10,9 +10,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from minidl_kernels.cpu import target
-from minidl_kernels.cpu.caching import compile_cached
-from minidl_kernels.cpu.llvm import I32, I64
+from minidl_kernels.cpu.jit import target
+from minidl_kernels.cpu.jit.caching import compile_cached
+from minidl_kernels.cpu.jit.llvm import I32, I64
 
 SLOTS = 24  # the most arguments that a kernel can take
 

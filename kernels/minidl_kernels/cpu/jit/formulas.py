@@ -9,8 +9,8 @@ import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from minidl_kernels.cpu.llvm import I32, I64, Value, Vectors
-from minidl_kernels.cpu.simd import Tile, emitter
+from minidl_kernels.cpu.jit.llvm import I32, I64, Value, Vectors
+from minidl_kernels.cpu.jit.simd import Tile, emitter
 from minidl_kernels.interface import Formula
 from minidl_kernels.tracing import Program, trace
 

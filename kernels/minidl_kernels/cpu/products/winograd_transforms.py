@@ -16,9 +16,9 @@ import numpy as np
 from numba.core import types
 from numba.extending import intrinsic
 
-from minidl_kernels.cpu.formulas import evaluate
-from minidl_kernels.cpu.llvm import Value, Vectors
-from minidl_kernels.cpu.simd import emitter
+from minidl_kernels.cpu.jit.formulas import evaluate
+from minidl_kernels.cpu.jit.llvm import Value, Vectors
+from minidl_kernels.cpu.jit.simd import emitter
 from minidl_kernels.tracing import trace
 
 KERNEL_SIZES = range(2, 8)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from minidl_kernels import buffers, noise
+from minidl_kernels.cpu.elementwise.layout import contiguous
 from minidl_kernels.cpu.jit import Pointer, helper, kernel, share, team_for
-from minidl_kernels.cpu.layout import contiguous
 from minidl_kernels.interface import Array
 
 _is_kept = helper(noise.is_kept)

@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minidl_kernels.cpu import direct, sparse, winograd
-from minidl_kernels.cpu.simd import lanes_in
-from minidl_kernels.cpu.tiles import MULTIPLY_ADD, round_up
+from minidl_kernels.cpu.jit.simd import lanes_in
+from minidl_kernels.cpu.products import implicit_im2col, sparse_backward, winograd
+from minidl_kernels.cpu.products.microkernel import MULTIPLY_ADD, round_up
 from minidl_kernels.interface import ConvBlock, Shape
 from minidl_kernels.window import Window
 
@@ -32,7 +32,9 @@ def _costs(
     (batch, height, width, outputs), inputs = target, source[3]
     per_tap = inputs / groups * math.ceil(outputs / lanes_in(dtype)) * MULTIPLY_ADD
     taps = window.taps / math.prod(window.stride) if job == "input_grad" else window.taps
-    costs: dict[ModuleType, float] = {direct: (batch * height * width + 12) * taps * per_tap}
+    costs: dict[ModuleType, float] = {
+        implicit_im2col: (batch * height * width + 12) * taps * per_tap
+    }
     if winograd.supports(x_shape, filters, window, groups, dtype):
         costs[winograd] = winograd.best_tile(target, inputs, window.size[0], dtype)[0]
     return costs
@@ -41,7 +43,7 @@ def _costs(
 def convolution(
     job: Pass, x_shape: Shape, filters: int, window: Window, groups: int, dtype: np.dtype[Any]
 ) -> ModuleType:
-    """`direct` or `winograd`."""
+    """`implicit_im2col` or `winograd`."""
     costs = _costs(job, x_shape, filters, window, groups, dtype)
     return min(costs, key=costs.__getitem__)
 
@@ -57,7 +59,7 @@ def skips_zeros(
 ) -> bool:
     """Whether visiting only a pool's winners beats two ordinary backward convolutions."""
     window, groups, activation, pool = block
-    if not pool or not sparse.supports(x_shape, window, groups, dtype, input_grad):
+    if not pool or not sparse_backward.supports(x_shape, window, groups, dtype, input_grad):
         return False
     y_shape, lanes = window.output_shape(x_shape, filters), lanes_in(dtype)
     jobs: list[Pass] = ["weight_grad", "input_grad"] if input_grad else ["weight_grad"]

@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
-from minidl_kernels.cpu import target
-from minidl_kernels.cpu.llvm import I64, Value, Vectors
+from minidl_kernels.cpu.jit import target
+from minidl_kernels.cpu.jit.llvm import I64, Value, Vectors
 
 INT = types.int64
 
