@@ -12,7 +12,7 @@ import pytest
 
 import minidl as md
 from minidl import capturing, nn, optim
-from minidl_kernels.cuda import graphs
+from minidl_kernels.cuda.runtime import graphs
 from tests.arrays import normal
 
 LABELS = np.arange(6) % 3

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs: the kernels in the `.cu` files here, compiled and launched through CuPy."""
+"""NVIDIA GPUs: the kernels in `csrc/`, compiled and launched through CuPy."""
 
 import importlib
 

@@ -8,18 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minidl_kernels import noise
-from minidl_kernels.cuda import (
-    convolution,
-    elementwise,
-    graphs,
-    indexing,
-    pooling,
-    product,
-    sums,
-    updates,
-)
-from minidl_kernels.cuda.launch import Gpu, Kernel
-from minidl_kernels.cuda.uploads import Uploader
+from minidl_kernels.cuda.elementwise import fused_loop, indexing, pooling, reductions, updates
+from minidl_kernels.cuda.products import convolution, gemm
+from minidl_kernels.cuda.runtime import graphs
+from minidl_kernels.cuda.runtime.launch import Gpu, Kernel
+from minidl_kernels.cuda.runtime.uploads import Uploader
 from minidl_kernels.interface import (
     IDENTITY,
     Array,
@@ -35,7 +28,7 @@ from minidl_kernels.tracing import is_traceable
 from minidl_kernels.window import Window
 
 DROPOUT = Kernel("dropout", "dropout")
-LOG_SOFTMAX = sums.summing(Kernel("softmax", "log_softmax"))
+LOG_SOFTMAX = reductions.summing(Kernel("softmax", "log_softmax"))
 
 
 class CudaBackend(Backend):
@@ -109,15 +102,15 @@ class CudaBackend(Backend):
     # Elementwise arithmetic and sums. What cannot be traced runs as CuPy's own kernels.
 
     def map(self, formula: Formula, *operands: Array | float) -> Array:
-        if plan := elementwise.plan(formula, operands):
-            return elementwise.apply(self.gpu, plan, operands)[0]
+        if plan := fused_loop.plan(formula, operands):
+            return fused_loop.apply(self.gpu, plan, operands)[0]
         return super().map(formula, *operands)
 
     def map_all(
         self, formula: Formula, *operands: Array | float, into: Sequence[Array] = ()
     ) -> Sequence[Array]:
-        if plan := elementwise.plan(formula, operands):
-            return elementwise.apply(self.gpu, plan, operands, into)
+        if plan := fused_loop.plan(formula, operands):
+            return fused_loop.apply(self.gpu, plan, operands, into)
         return super().map_all(formula, *operands, into=into)
 
     def sum(self, x: Array, axes: Shape) -> Array:
@@ -132,12 +125,12 @@ class CudaBackend(Backend):
         return super().max(x, axes) if axes else x
 
     def channel_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
-        if plan := elementwise.plan(formula, operands, summed=True):
-            return sums.channel_sums(self.gpu, plan, operands)
+        if plan := fused_loop.plan(formula, operands, summed=True):
+            return reductions.channel_sums(self.gpu, plan, operands)
         return super().channel_sums(formula, *operands)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
-        return sums.moments(self.gpu, x)
+        return reductions.moments(self.gpu, x)
 
     def log_softmax(self, x: Array) -> Array:
         y, classes = self.empty(x.shape, x.dtype), x.shape[-1]
@@ -161,7 +154,7 @@ class CudaBackend(Backend):
     # Products
 
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
-        return product.matmul(self.gpu, a, b, bias)
+        return gemm.matmul(self.gpu, a, b, bias)
 
     def im2col(self, x: Array, window: Window) -> Array:
         return convolution.im2col(self.gpu, x, window)

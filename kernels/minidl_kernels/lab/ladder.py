@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from minidl_kernels import Array, Backend, get_backend, threads
-from minidl_kernels.cuda.launch import uses_tf32
+from minidl_kernels.cuda.runtime.launch import uses_tf32
 from minidl_kernels.lab.problem import Arrays, Problem
 
 PASSES = ("forward", "input-grad", "weight-grad")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl_kernels import Array, Backend, buffers
-from minidl_kernels.cuda.launch import uses_tf32
+from minidl_kernels.cuda.runtime.launch import uses_tf32
 from minidl_kernels.lab.ladder import Rung, of_backend, on_host
 from minidl_kernels.lab.problem import Arrays, Problem
 

@@ -25,7 +25,7 @@ inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); 
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 
-// In place of hardware.cu. grid.cpp has the rest.
+// In place of ptx.cu. grid.cpp has the rest.
 extern "C" {
 void __syncthreads();
 void queue_copy(void* to, const void* from, unsigned long size);

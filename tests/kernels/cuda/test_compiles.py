@@ -6,7 +6,8 @@ from importlib.resources import files
 
 import pytest
 
-from minidl_kernels.cuda import CudaBackend, launch
+from minidl_kernels.cuda import CudaBackend
+from minidl_kernels.cuda.runtime import launch
 from tests.conftest import require
 from tests.kernels.cuda.tour import every_function, tour
 
@@ -45,7 +46,8 @@ def test_every_kernel_compiles(emulated, nvrtc, architecture, real, index):
         backend.matmul(x, x.T), backend.matmul(x.T, x)
     backend.channel_sums(every_function, backend.full((1, 1), 1, real), 1.0)
     kernels = {kernel for kernel, _, _ in backend.gpu.compiled}
-    sources = [file for file in files("minidl_kernels.cuda").iterdir() if file.name.endswith(".cu")]
+    folder = files("minidl_kernels.cuda") / "csrc"
+    sources = [file for file in folder.iterdir() if file.name.endswith(".cu")]
     written = host_kernels.KERNEL.findall("".join(file.read_text() for file in sources))
     assert {kernel.name for kernel in kernels} == set(written)
 

@@ -6,7 +6,8 @@ import inspect
 import numpy as np
 import pytest
 
-from minidl_kernels.cuda import CudaBackend, launch
+from minidl_kernels.cuda import CudaBackend
+from minidl_kernels.cuda.runtime import launch
 from tests.kernels.cuda.tour import tour
 
 

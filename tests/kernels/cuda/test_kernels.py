@@ -10,7 +10,9 @@ from hypothesis.extra import numpy as npst
 
 from minidl import optim
 from minidl_kernels import Update, Window, get_backend, tracing
-from minidl_kernels.cuda import convolution, formulas, launch, structs, updates
+from minidl_kernels.cuda.elementwise import updates
+from minidl_kernels.cuda.products import convolution
+from minidl_kernels.cuda.runtime import codegen, launch, structs
 from tests.arrays import assert_close, normal
 from tests.kernels.cuda.tour import WINDOW, assert_agrees, every_function, tour
 
@@ -68,7 +70,7 @@ def test_max_pool_of_more_than_256_taps(cuda):
 
 def test_formulas_treat_special_values_as_numpy_does(cuda):
     names = tracing.ARITHMETIC + tracing.COMPARISONS + tracing.LOGIC + tracing.FUNCTIONS
-    assert set(formulas.EXPRESSIONS) == set(names)
+    assert set(codegen.EXPRESSIONS) == set(names)
     assert {step[0] for step in tracing.trace(every_function, 2).steps} >= set(names)
     values = np.float32([0, -0.0, 1, -2.5, 1e-3, 30, np.inf, -np.inf, np.nan])
     a, b = (grid.reshape(1, -1) for grid in np.meshgrid(values, values))

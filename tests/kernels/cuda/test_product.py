@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from minidl_kernels import Window, get_backend
-from minidl_kernels.cuda import CudaBackend, tiling
+from minidl_kernels.cuda import CudaBackend
+from minidl_kernels.cuda.products import tiling
 from tests.arrays import normal
 
 REFERENCE = get_backend("reference")

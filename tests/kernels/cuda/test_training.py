@@ -15,8 +15,9 @@ from minidl import nn
 from minidl.data import resident
 from minidl.devices import DEVICES
 from minidl.training import loop
-from minidl_kernels.cuda import connect, uploads
+from minidl_kernels.cuda import connect
 from minidl_kernels.cuda.backend import CudaBackend
+from minidl_kernels.cuda.runtime import uploads
 from tests.arrays import assert_close, normal
 
 SIDES = {"horses": 24, "cards": 52, "flowers": 20, "resnet18": 40, "faces": 16}

@@ -1,4 +1,4 @@
-"""Compile the `.cu` files, and launch their kernels."""
+"""Compile the `.cu` files in `csrc/`, and launch their kernels."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minidl_kernels.cuda.structs import Struct
+from minidl_kernels.cuda.runtime.structs import Struct
 from minidl_kernels.interface import Array, Shape
 
 BLOCK = 256  # threads
@@ -46,7 +46,7 @@ def macros(**values: object) -> str:
 
 @cache
 def _read(file: str) -> str:
-    text = files("minidl_kernels.cuda").joinpath(file).read_text("utf-8")
+    text = files("minidl_kernels.cuda").joinpath("csrc", file).read_text("utf-8")
     return re.sub(r'#include "(.+)"', lambda found: _read(found[1]), text)
 
 

@@ -1,4 +1,4 @@
-// elementwise.py defines these macros:
+// fused_loop.py defines these macros:
 //   OPERANDS   the formula's inputs as parameters     READ(i)   their packs at element i
 //   OUTPUTS    its outputs as parameters              TARGETS   their names
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl_kernels.cuda import formulas
-from minidl_kernels.cuda.launch import Gpu, Kernel, macros, width_for
-from minidl_kernels.cuda.structs import Struct, divisor
+from minidl_kernels.cuda.runtime import codegen
+from minidl_kernels.cuda.runtime.launch import Gpu, Kernel, macros, width_for
+from minidl_kernels.cuda.runtime.structs import Struct, divisor
 from minidl_kernels.interface import Array, Formula, Shape
 from minidl_kernels.tracing import is_traceable, trace
 
@@ -82,7 +82,9 @@ def _plan(
     width = width_for(math.gcd(row, *(passing.run for passing in passings)))
     results = len(trace(formula, len(kinds)).results)
     definitions = _definitions(formula, [passing.access for passing in passings], results)
-    kernel = Kernel(*("sums", "channel_sums") if summed else ("map", "map"), width, definitions)
+    kernel = Kernel(
+        *("channel_sums", "channel_sums") if summed else ("map", "map"), width, definitions
+    )
     return Plan(shape, arrays[0][1], results, passings, kernel)
 
 
@@ -109,4 +111,4 @@ def _definitions(formula: Formula, accesses: list[str], results: int) -> str:
         "TARGETS": [f"out{i}" for i in range(results)],
     }
     defined = macros(**{name: ", ".join(parts) for name, parts in lists.items()})
-    return formulas.function("formula", formula, len(accesses)) + defined
+    return codegen.function("formula", formula, len(accesses)) + defined

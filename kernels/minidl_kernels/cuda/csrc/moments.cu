@@ -1,7 +1,7 @@
 // Each channel's mean and variance, in one pass. Measuring from the channel's first value, in
 // double, keeps the variance from cancelling.
 
-#include "rows.cu"
+#include "reduce.cu"
 
 // `partial` is (2, slices, channels): sums of distances, and of their squares.
 KERNEL moment_sums(double* partial, const Real* x, Spread s) {

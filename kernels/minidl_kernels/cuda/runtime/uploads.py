@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minidl_kernels.cuda.launch import Gpu
+from minidl_kernels.cuda.runtime.launch import Gpu
 from minidl_kernels.interface import Array
 
 SMALL = 1 << 16  # bytes up to which the driver takes a copy with it, and does not wait

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl_kernels.cuda.launch import Gpu, Kernel
+from minidl_kernels.cuda.runtime.launch import Gpu, Kernel
 from minidl_kernels.interface import Array, Shape
 
 ADD_ROWS = Kernel("indexing", "add_rows")

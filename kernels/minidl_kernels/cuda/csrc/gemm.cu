@@ -3,13 +3,13 @@
 // A block makes a tile of the result, one slab of DEPTH terms at a time, while the next slab is on
 // its way. Its WARPS_DOWN by WARPS_ACROSS warps each hold SQUARES_DOWN by SQUARES_ACROSS squares of
 // 16x16 sums in registers. Of each square, lane 4g + q has rows 2g and 2g + 1, and columns 4q to
-// 4q + 3. product.py defines the numbers in capitals, and activate(x).
+// 4q + 3. gemm.py defines the numbers in capitals, and activate(x).
 
 constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS;
 constexpr int WARP_ROWS = 16 * SQUARES_DOWN, WARP_COLUMNS = 16 * SQUARES_ACROSS;
 
-#include "hardware.cu"
-#include "factors.cu"
+#include "ptx.cu"
+#include "operands.cu"
 #include "tiles.cu"
 
 using Left = Tile<Patches, WARPS_DOWN * WARP_ROWS, !LEFT_TRANSPOSED, LEFT_PACK>;

@@ -1,7 +1,7 @@
 // map.cu explains the macros.
 
 #include "evaluate.cu"
-#include "rows.cu"
+#include "reduce.cu"
 
 // `out` is (slices, RESULTS, channels).
 KERNEL channel_sums(Real* out, Spread s, OPERANDS) {

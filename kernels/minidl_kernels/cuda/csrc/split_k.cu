@@ -1,4 +1,4 @@
-#include "rows.cu"
+#include "reduce.cu"
 
 // Add up the splits of a product, each a row here. Then the bias, if not null, and activate(x).
 KERNEL join_splits(Real* out, const Real* splits, const Real* bias, Divisor units, Spread s) {

@@ -1,6 +1,6 @@
 // Add up the rows of a matrix. A block is `levels` of `lanes` threads, each lane with a pack of
 // columns. Blocks side by side take a band of columns each; those above one another, a slice of
-// the rows, and leave one row of sums each. `spread` in sums.py chooses the numbers.
+// the rows, and leave one row of sums each. `spread` in reductions.py chooses the numbers.
 struct Spread {
     Index rows, columns, levels, slices;
     Divisor lanes, bands;

@@ -2,7 +2,7 @@
 // one column, so here the threads run along the channels instead.
 
 #include "window.cu"
-#include "rows.cu"
+#include "reduce.cu"
 
 DEVICE Pack<> times(Pack<> a, Pack<> b) {
     UNROLL for (int k = 0; k < WIDTH; k++) a[k] *= b[k];

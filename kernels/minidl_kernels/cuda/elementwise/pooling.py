@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from minidl_kernels.cuda import formulas
-from minidl_kernels.cuda.launch import C_TYPES, Gpu, Kernel, width_for
-from minidl_kernels.cuda.structs import geometry
+from minidl_kernels.cuda.runtime import codegen
+from minidl_kernels.cuda.runtime.launch import C_TYPES, Gpu, Kernel, width_for
+from minidl_kernels.cuda.runtime.structs import geometry
 from minidl_kernels.interface import IDENTITY, Activation, Array, Shape
 from minidl_kernels.window import Window
 
@@ -55,7 +55,7 @@ def _kernel(
 ) -> Kernel:
     definitions = (
         f"typedef {C_TYPES[np.dtype(winner).char]} Winner;\n"
-        + formulas.function("activate", activation.forward, 1)
-        + formulas.function("activation_grad", activation.backward, 2)
+        + codegen.function("activate", activation.forward, 1)
+        + codegen.function("activation_grad", activation.backward, 2)
     )
     return Kernel("pooling", name, width_for(channels), definitions)

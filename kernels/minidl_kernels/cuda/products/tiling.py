@@ -6,13 +6,13 @@ The choice follows from an estimate and never from timing, so that runs repeat e
 import math
 from typing import Any, NamedTuple
 
-from minidl_kernels.cuda.factors import Factor
+from minidl_kernels.cuda.products.operands import Factor
 
 DEPTH = 32  # terms in a slab
 
 
 class Tile(NamedTuple):
-    """`product.cu` explains these."""
+    """`gemm.cu` explains these."""
 
     warps_down: int
     warps_across: int

@@ -3,9 +3,10 @@
 import math
 from functools import lru_cache
 
-from minidl_kernels.cuda import formulas, sums
-from minidl_kernels.cuda.launch import Gpu, Kernel, width_for
-from minidl_kernels.cuda.structs import geometry
+from minidl_kernels.cuda.elementwise import reductions
+from minidl_kernels.cuda.runtime import codegen
+from minidl_kernels.cuda.runtime.launch import Gpu, Kernel, width_for
+from minidl_kernels.cuda.runtime.structs import geometry
 from minidl_kernels.interface import IDENTITY, Activation, Array, Shape
 from minidl_kernels.window import Window
 
@@ -26,15 +27,15 @@ def input_grad(gpu: Gpu, grad: Array, w: Array, x_shape: Shape, window: Window) 
 
 
 def weight_grad(gpu: Gpu, grad: Array, x: Array, window: Window) -> Array:
-    kernel = sums.summing(_kernel("depthwise_weight_grad", x.shape[3]))
+    kernel = reductions.summing(_kernel("depthwise_weight_grad", x.shape[3]))
     pixels, weights = math.prod(grad.shape[:3]), window.taps * x.shape[3]
-    blocks, threads, slices, spread = sums.spread(pixels, weights, kernel.width)
+    blocks, threads, slices, spread = reductions.spread(pixels, weights, kernel.width)
     dw = gpu.empty((slices, weights), x.dtype)
     gpu.launch(kernel, x.dtype, blocks, threads, dw, grad, x, geometry(x.shape, window), spread)
-    return sums.join_slices(gpu, dw).reshape(*window.size, 1, x.shape[3])
+    return reductions.join_slices(gpu, dw).reshape(*window.size, 1, x.shape[3])
 
 
 @lru_cache(maxsize=1024)
 def _kernel(name: str, channels: int, activation: Activation = IDENTITY) -> Kernel:
-    activate = formulas.function("activate", activation.forward, 1)
+    activate = codegen.function("activate", activation.forward, 1)
     return Kernel("depthwise", name, width_for(channels), activate)

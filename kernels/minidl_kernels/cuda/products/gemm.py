@@ -1,14 +1,16 @@
-"""Launch the matrix product of `product.cu`."""
+"""Launch the matrix product of `gemm.cu`."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl_kernels.cuda import factors, formulas, sums, tiling
-from minidl_kernels.cuda.factors import Factor
-from minidl_kernels.cuda.launch import Gpu, Kernel, macros, width_for
-from minidl_kernels.cuda.structs import Struct, divisor
+from minidl_kernels.cuda.elementwise import reductions
+from minidl_kernels.cuda.products import operands, tiling
+from minidl_kernels.cuda.products.operands import Factor
+from minidl_kernels.cuda.runtime import codegen
+from minidl_kernels.cuda.runtime.launch import Gpu, Kernel, macros, width_for
+from minidl_kernels.cuda.runtime.structs import Struct, divisor
 from minidl_kernels.interface import IDENTITY, Activation, Array, Shape
 
 
@@ -49,7 +51,7 @@ def run(
     parts, units = gpu.empty((splits, out.size), dtype), shape[-1]
     gpu.launch(kernel, dtype, blocks, threads, parts, *arrays, None, *structs, job)
     kernel = _joining(width_for(units), activation)
-    blocks, threads, _, spread = sums.spread(splits, out.size, kernel.width, sliced=False)
+    blocks, threads, _, spread = reductions.spread(splits, out.size, kernel.width, sliced=False)
     gpu.launch(kernel, dtype, blocks, threads, out, parts, bias, divisor(units), spread)
     return out
 
@@ -64,8 +66,8 @@ def matmul(gpu: Gpu, a: Array, b: Array, bias: Array | None) -> Array:
 @lru_cache(maxsize=1024)
 def _of_matrices(a: Shape, b: Shape, flip_a: bool, flip_b: bool) -> Product:
     return Product(
-        factors.pixels(a[1], a[0], 1).T if flip_a else factors.pixels(a[0], a[1], 1),
-        factors.matrix(b[1], b[0], 1).T if flip_b else factors.matrix(b[0], b[1], 1),
+        operands.pixels(a[1], a[0], 1).T if flip_a else operands.pixels(a[0], a[1], 1),
+        operands.matrix(b[1], b[0], 1).T if flip_b else operands.matrix(b[0], b[1], 1),
     )
 
 
@@ -88,7 +90,7 @@ def _plan(gpu: Gpu, product: Product, dtype: np.dtype[Any], activation: Activati
         groups=divisor(groups),
     )
     finish = activation if splits == 1 else IDENTITY
-    definitions = formulas.function("activate", finish.forward, 1) + macros(
+    definitions = codegen.function("activate", finish.forward, 1) + macros(
         **{name.upper(): value for name, value in tile._asdict().items()},
         DEPTH=tiling.DEPTH,
         RESIDENT=problem.resident(tile),
@@ -98,13 +100,11 @@ def _plan(gpu: Gpu, product: Product, dtype: np.dtype[Any], activation: Activati
         LEFT_PACK=left.pack,
         RIGHT_PACK=right.pack,
     )
-    kernel = Kernel(
-        "product", "product", width_for(right.columns), definitions, problem.shared(tile)
-    )
+    kernel = Kernel("gemm", "product", width_for(right.columns), definitions, problem.shared(tile))
     return Plan(kernel, splits * groups * down * across, 32 * tile.warps, job, splits)
 
 
 @lru_cache(maxsize=1024)
 def _joining(width: int, activation: Activation) -> Kernel:
-    activate = formulas.function("activate", activation.forward, 1)
-    return sums.summing(Kernel("splits", "join_splits", width, activate))
+    activate = codegen.function("activate", activation.forward, 1)
+    return reductions.summing(Kernel("split_k", "join_splits", width, activate))

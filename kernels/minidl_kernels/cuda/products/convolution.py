@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from minidl_kernels.cuda import depthwise, factors, product
-from minidl_kernels.cuda.launch import Gpu, Kernel, width_for
-from minidl_kernels.cuda.product import Product
-from minidl_kernels.cuda.structs import divisor, geometry
+from minidl_kernels.cuda.products import depthwise, gemm, operands
+from minidl_kernels.cuda.products.gemm import Product
+from minidl_kernels.cuda.runtime.launch import Gpu, Kernel, width_for
+from minidl_kernels.cuda.runtime.structs import divisor, geometry
 from minidl_kernels.interface import Activation, Array, Shape
 from minidl_kernels.window import Window
 
@@ -76,7 +76,7 @@ def forward(
         return depthwise.forward(gpu, x, w, bias, window, activation)
     shape = window.output_shape(x.shape, w.shape[3])
     job = _forward(x.shape, w.shape, window, groups)
-    return product.run(gpu, job, shape, (x, w), bias, activation)
+    return gemm.run(gpu, job, shape, (x, w), bias, activation)
 
 
 def input_grad(
@@ -85,12 +85,12 @@ def input_grad(
     if x_shape[3] == groups == w.shape[3]:
         return depthwise.input_grad(gpu, grad, w, x_shape, window)
     if window.stride == (1, 1):
-        return product.run(gpu, _backward(x_shape, w.shape, window, groups), x_shape, (grad, w))
+        return gemm.run(gpu, _backward(x_shape, w.shape, window, groups), x_shape, (grad, w))
     dx, grads = gpu.empty(x_shape, grad.dtype), grad.reshape(-1, w.shape[3])
     for part in parts(x_shape, window, grad.itemsize):
         job = _to_columns(part.length, w.shape, groups)
         shape = part.length, window.taps * x_shape[3]
-        col2im(gpu, dx, product.run(gpu, job, shape, (grads[part.rows], w)), window, groups, part)
+        col2im(gpu, dx, gemm.run(gpu, job, shape, (grads[part.rows], w)), window, groups, part)
     return dx
 
 
@@ -98,28 +98,28 @@ def weight_grad(gpu: Gpu, grad: Array, x: Array, window: Window, groups: int) ->
     if x.shape[3] == groups == grad.shape[3]:
         return depthwise.weight_grad(gpu, grad, x, window)
     shape = *window.size, x.shape[3] // groups, grad.shape[3]
-    return product.run(gpu, _to_weights(x.shape, shape, window, groups), shape, (x, grad))
+    return gemm.run(gpu, _to_weights(x.shape, shape, window, groups), shape, (x, grad))
 
 
 @lru_cache(maxsize=1024)
 def _forward(x_shape: Shape, w_shape: Shape, window: Window, groups: int) -> Product:
-    patches = factors.patches(x_shape, window, groups)
-    return Product(patches, factors.matrix(patches.columns, w_shape[3], groups), groups)
+    patches = operands.patches(x_shape, window, groups)
+    return Product(patches, operands.matrix(patches.columns, w_shape[3], groups), groups)
 
 
 @lru_cache(maxsize=1024)
 def _backward(x_shape: Shape, w_shape: Shape, window: Window, groups: int) -> Product:
-    grads = factors.flipped_patches(x_shape, w_shape[3], window, groups)
-    return Product(grads, factors.filters_by_channel(w_shape, groups).T, groups)
+    grads = operands.flipped_patches(x_shape, w_shape[3], window, groups)
+    return Product(grads, operands.filters_by_channel(w_shape, groups).T, groups)
 
 
 @lru_cache(maxsize=1024)
 def _to_columns(rows: int, w_shape: Shape, groups: int) -> Product:
-    weights = factors.matrix(math.prod(w_shape[:3]), w_shape[3], groups)
-    return Product(factors.pixels(rows, w_shape[3], groups), weights.T, groups)
+    weights = operands.matrix(math.prod(w_shape[:3]), w_shape[3], groups)
+    return Product(operands.pixels(rows, w_shape[3], groups), weights.T, groups)
 
 
 @lru_cache(maxsize=1024)
 def _to_weights(x_shape: Shape, w_shape: Shape, window: Window, groups: int) -> Product:
-    patches = factors.patches(x_shape, window, groups)
-    return Product(patches.T, factors.matrix(patches.rows, w_shape[3], groups), groups)
+    patches = operands.patches(x_shape, window, groups)
+    return Product(patches.T, operands.matrix(patches.rows, w_shape[3], groups), groups)

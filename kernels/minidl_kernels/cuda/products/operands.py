@@ -1,9 +1,9 @@
-"""Arrays seen as the factors of a matrix product. The structs are those of `factors.cu`."""
+"""Arrays seen as the factors of a matrix product. The structs are those of `operands.cu`."""
 
 from typing import NamedTuple
 
-from minidl_kernels.cuda.launch import width_for
-from minidl_kernels.cuda.structs import Struct, divisor
+from minidl_kernels.cuda.runtime.launch import width_for
+from minidl_kernels.cuda.runtime.structs import Struct, divisor
 from minidl_kernels.interface import Shape
 from minidl_kernels.window import Window
 

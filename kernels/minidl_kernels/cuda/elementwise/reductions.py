@@ -1,4 +1,4 @@
-"""Sums over all axes but the last. `rows.cu` says how the threads share them."""
+"""Sums over all axes but the last. `reduce.cu` says how the threads share them."""
 
 import math
 from functools import lru_cache
@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl_kernels.cuda import elementwise
-from minidl_kernels.cuda.elementwise import Operands, Plan
-from minidl_kernels.cuda.launch import BLOCK, Gpu, Kernel, width_for
-from minidl_kernels.cuda.structs import Struct, divisor
+from minidl_kernels.cuda.elementwise import fused_loop
+from minidl_kernels.cuda.elementwise.fused_loop import Operands, Plan
+from minidl_kernels.cuda.runtime.launch import BLOCK, Gpu, Kernel, width_for
+from minidl_kernels.cuda.runtime.structs import Struct, divisor
 from minidl_kernels.interface import IDENTITY, Array
 
 BLOCKS = 512  # enough to fill a large GPU
@@ -56,7 +56,7 @@ def channel_sums(gpu: Gpu, plan: Plan, operands: Operands) -> list[Array]:
 
 def join_slices(gpu: Gpu, sums: Array) -> Array:
     """Their sum, as one row."""
-    plan = elementwise.plan(IDENTITY.forward, [sums], summed=True) if len(sums) > 1 else None
+    plan = fused_loop.plan(IDENTITY.forward, [sums], summed=True) if len(sums) > 1 else None
     return _sum_slices(gpu, plan, [sums], sliced=False) if plan else sums
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from minidl_kernels.cuda import elementwise, formulas, product
-from minidl_kernels.cuda.launch import BLOCK, PACK, Gpu, Kernel, macros
-from minidl_kernels.cuda.structs import Struct
+from minidl_kernels.cuda.elementwise import fused_loop
+from minidl_kernels.cuda.products import gemm
+from minidl_kernels.cuda.runtime import codegen
+from minidl_kernels.cuda.runtime.launch import BLOCK, PACK, Gpu, Kernel, macros
+from minidl_kernels.cuda.runtime.structs import Struct
 from minidl_kernels.interface import Array, Formula, Update, flushing, from_factors
 
 FEW, LARGE = 8, 1 << 20  # a gradient of this low a rank and this many values is never stored
@@ -44,9 +46,9 @@ def update(gpu: Gpu, rule: Formula, changes: Sequence[Update], settings: Array) 
         if isinstance(grad, tuple) and 0 < len(grad[0]) <= FEW and weight.size >= LARGE:
             terms = *grad[0][:, :, None], *grad[1]
             operands = weight, *terms, *state, *settings[row].astype(dtype), tiny
-            plan = elementwise.plan(from_factors(flushing(rule), len(grad[0])), operands)
+            plan = fused_loop.plan(from_factors(flushing(rule), len(grad[0])), operands)
             assert plan
-            elementwise.apply(gpu, plan, operands, [weight, *state])
+            fused_loop.apply(gpu, plan, operands, [weight, *state])
         else:
             arrays[row] = weight, *state, gpu.contiguous(multiplied(gpu, grad))
     holds = TABLE_BYTES // (16 * (each + 3)) * 2  # even, so that the struct has no padding
@@ -57,14 +59,14 @@ def update(gpu: Gpu, rule: Formula, changes: Sequence[Update], settings: Array) 
 
 
 def multiplied(gpu: Gpu, grad: Array | tuple[Array, Array]) -> Array:
-    return product.matmul(gpu, grad[0].T, grad[1], None) if isinstance(grad, tuple) else grad
+    return gemm.matmul(gpu, grad[0].T, grad[1], None) if isinstance(grad, tuple) else grad
 
 
 @lru_cache(maxsize=1024)
 def _kernel(rule: Formula, arrays: int, settings: int, holds: int) -> Kernel:
     order = [0, arrays - 1, *range(1, arrays - 1)]  # a rule takes the gradient second
     arguments = [*(f"ARRAY({n})" for n in order), *(f"SETTING({n})" for n in range(settings))]
-    definitions = formulas.function("formula", flushing(rule), len(arguments) + 1) + macros(
+    definitions = codegen.function("formula", flushing(rule), len(arguments) + 1) + macros(
         RESULTS=arrays - 1, SETTINGS=settings, HOLDS=holds, ARGUMENTS=", ".join(arguments)
     )
     return Kernel("update", "update", PACK, definitions)

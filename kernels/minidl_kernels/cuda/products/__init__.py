@@ -1,0 +1,1 @@
+"""Matrix products and convolutions: the kernels whose speed is limited by arithmetic."""

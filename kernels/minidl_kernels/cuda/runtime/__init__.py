@@ -1,0 +1,1 @@
+"""The glue to CuPy: compiling and launching kernels, uploads, and CUDA graphs."""
