@@ -10,7 +10,7 @@ import numpy as np
 from minidl_kernels import buffers, threads
 from minidl_kernels.cpu.elementwise import fused_loop, pooling, reductions
 from minidl_kernels.cpu.elementwise.dropout import dropout
-from minidl_kernels.cpu.elementwise.fused_loop import SMALL
+from minidl_kernels.cpu.elementwise.fused_loop import MIN_ELEMENTS
 from minidl_kernels.cpu.elementwise.layout import contiguous
 from minidl_kernels.cpu.jit import target
 from minidl_kernels.cpu.products import cost_model, dense, implicit_im2col, sparse_backward
@@ -18,8 +18,8 @@ from minidl_kernels.interface import Array, ConvBlock, Formula, Shape, flushing,
 from minidl_kernels.reference import ReferenceBackend
 from minidl_kernels.window import Window
 
-TINY = {4: float(np.finfo(np.float32).tiny), 8: float(np.finfo(np.float64).tiny)}
-CHUNK = 1 << 20  # elements of a gradient that stay in the cache until the update reads them
+SMALLEST_NORMAL = {4: float(np.finfo(np.float32).tiny), 8: float(np.finfo(np.float64).tiny)}
+GRAD_CHUNK = 1 << 20  # elements of a gradient that stay in the cache until the update reads them
 
 
 class Im2colBackend(ReferenceBackend):
@@ -33,39 +33,39 @@ class Im2colBackend(ReferenceBackend):
         }
 
     def map(self, formula: Formula, *operands: Array | float) -> Array:
-        sweep, compact = fused_loop.sweep_for(formula, operands, 1)
-        if sweep is None:
+        loop, unbroadcast = fused_loop.loop_for(formula, operands, 1)
+        if loop is None:
             return super().map(formula, *operands)
-        out = buffers.empty(sweep.shape, sweep.dtype)
-        sweep(compact, [out])
+        out = buffers.empty(loop.shape, loop.dtype)
+        loop(unbroadcast, [out])
         return out
 
     def channel_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
-        sweep, compact = fused_loop.sweep_for(formula, operands, 0)
-        return super().channel_sums(formula, *operands) if sweep is None else sweep(compact, [])
+        loop, unbroadcast = fused_loop.loop_for(formula, operands, 0)
+        return super().channel_sums(formula, *operands) if loop is None else loop(unbroadcast, [])
 
     def sum(self, x: Array, axes: Shape) -> Array:
-        if x.size < SMALL or x.dtype.kind != "f":
+        if x.size < MIN_ELEMENTS or x.dtype.kind != "f":
             return super().sum(x, axes)
         shape = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
         if set(axes) == set(range(len(axes))):
             return self.bias_grad(x.reshape(-1, math.prod(shape))).reshape(shape)
         if set(axes) == set(range(x.ndim - len(axes), x.ndim)):
-            return reductions.over_rows(x, shape, largest=False)
+            return reductions.reduce_rows(x, shape, is_max=False)
         return super().sum(x, axes)
 
     def max(self, x: Array, axes: Shape) -> Array:
-        if x.size < SMALL or x.ndim < 2 or axes != (x.ndim - 1,):
+        if x.size < MIN_ELEMENTS or x.ndim < 2 or axes != (x.ndim - 1,):
             return super().max(x, axes)
-        return reductions.over_rows(x, (*x.shape[:-1], 1), largest=True)
+        return reductions.reduce_rows(x, (*x.shape[:-1], 1), is_max=True)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
-        """In one pass. Measuring from a rough mean keeps the variance from cancelling."""
+        """In one pass. Shifting by a sample's mean avoids cancellation in E[x^2] - E[x]^2."""
         rows = x.reshape(-1, x.shape[-1])
         sample = rows[:: len(rows) // 31 + 1]
-        rough = sample.sum(0) / len(sample)
-        error, square = (total / len(rows) for total in self.channel_sums(_deviations, rows, rough))
-        return rough + error, np.maximum(square - error * error, 0)
+        shift = sample.sum(0) / len(sample)
+        error, square = (total / len(rows) for total in self.channel_sums(_deviations, rows, shift))
+        return shift + error, np.maximum(square - error * error, 0)
 
     def update(
         self,
@@ -81,9 +81,9 @@ class Im2colBackend(ReferenceBackend):
         return dropout(x, rate, key.item())
 
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
-        return dense.matmul(a, b, _plain(bias))
+        return dense.matmul(a, b, _contiguous_or_none(bias))
 
-    def algorithm(self, job: cost_model.Pass, *problem: Any) -> Any:
+    def algorithm(self, direction: cost_model.Pass, *problem: Any) -> Any:
         """The module that does this pass of a convolution."""
         return implicit_im2col
 
@@ -97,10 +97,12 @@ class Im2colBackend(ReferenceBackend):
         if not x.size:
             return ReferenceBackend().conv_block(x, w, bias, block)
         algorithm = self.algorithm("forward", x.shape, w.shape[3], window, groups, x.dtype)
-        inside = pool if pool and algorithm.can_pool(window, pool) else None
-        relu = inside is pool and activation is not None and activation.name == "relu"
-        y, winners = algorithm.block(x, w, _plain(bias), window, groups, relu, inside)
-        if pool and not inside:
+        fused_pool = pool if pool and algorithm.can_fuse_pool(window, pool) else None
+        relu = fused_pool is pool and activation is not None and activation.name == "relu"
+        y, winners = algorithm.conv_block(
+            x, w, _contiguous_or_none(bias), window, groups, relu, fused_pool
+        )
+        if pool and not fused_pool:
             y, winners = self.max_pool(y, pool)
         return self.map(activation.forward, y) if activation and not relu else y, winners
 
@@ -121,7 +123,7 @@ class Im2colBackend(ReferenceBackend):
     def max_pool(self, x: Array, window: Window) -> tuple[Array, Array]:
         if window.taps > 1 << 24:  # the kernel numbers taps in float32
             return super().max_pool(x, window)
-        return pooling.forward(x, window, largest=True)
+        return pooling.forward(x, window, is_max=True)
 
     def max_pool_grad(self, grad: Array, winners: Array, x_shape: Shape, window: Window) -> Array:
         if window.taps > 1 << 24:
@@ -129,7 +131,7 @@ class Im2colBackend(ReferenceBackend):
         return pooling.backward(grad, winners, x_shape, window)
 
     def avg_pool(self, x: Array, window: Window) -> Array:
-        return pooling.forward(x, window, largest=False)[0]
+        return pooling.forward(x, window, is_max=False)[0]
 
     def avg_pool_grad(self, grad: Array, x_shape: Shape, window: Window) -> Array:
         return pooling.backward(grad, None, x_shape, window)
@@ -140,8 +142,8 @@ class CpuBackend(Im2colBackend):
 
     fuses = True
 
-    def algorithm(self, job: cost_model.Pass, *problem: Any) -> Any:
-        return cost_model.convolution(job, *problem)
+    def algorithm(self, direction: cost_model.Pass, *problem: Any) -> Any:
+        return cost_model.choose_algorithm(direction, *problem)
 
     def conv_block_grads(
         self,
@@ -156,13 +158,13 @@ class CpuBackend(Im2colBackend):
         window, _, activation, pool = block
         problem = x.shape, w.shape[3], block, x.dtype, needs[0], threads.count()
         if winners is None or not (
-            pool and needs[1] and x.size and cost_model.skips_zeros(*problem)
+            pool and needs[1] and x.size and cost_model.prefers_sparse_backward(*problem)
         ):
             return super().conv_block_grads(grad, y, winners, x, w, block, needs)
-        gate = y if activation and activation.name == "relu" else None
-        if activation and gate is None:
+        relu_out = y if activation and activation.name == "relu" else None
+        if activation and relu_out is None:
             grad = self.map(activation.backward, grad, y)
-        return sparse_backward.backward(grad, gate, winners, x, w, window, pool, needs[0])
+        return sparse_backward.backward(grad, relu_out, winners, x, w, window, pool, needs[0])
 
     def update_from_factors(
         self,
@@ -173,17 +175,17 @@ class CpuBackend(Im2colBackend):
         settings: Sequence[float],
     ) -> None:
         x, grad = factors
-        if 0 < len(x) <= dense.FEW and weight.shape[1] >= 64:
+        if 0 < len(x) <= dense.MAX_SKINNY_ROWS and weight.shape[1] >= 64:
             terms = [*contiguous(x)[:, :, None], *contiguous(grad)]
             _update(from_factors(flushing(rule), len(x)), weight, terms, state, settings)
             return
-        step = max(CHUNK // weight.shape[1], 1)
+        step = max(GRAD_CHUNK // weight.shape[1], 1)
         for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
             part = self.matmul(contiguous(x[:, rows]).T, grad)
             self.update(rule, weight[rows], part, [slot[rows] for slot in state], settings)
 
 
-def _plain(bias: Array | None) -> Array | None:
+def _contiguous_or_none(bias: Array | None) -> Array | None:
     return None if bias is None else contiguous(bias)
 
 
@@ -202,8 +204,8 @@ def _update(
         return
     shapes = weight.shape, *[x.shape for x in grads], *[weight.shape] * len(state)
     shapes = (*[shape or (1,) for shape in shapes], *[()] * (len(settings) + 1))
-    sweep = fused_loop.prepare(
+    loop = fused_loop.prepare(
         rule, shapes, shapes[0], weight.dtype, 1 + len(state), threads.count()
     )
-    assert sweep
-    sweep([weight, *grads, *state, *settings, TINY[weight.itemsize]], [weight, *state])
+    assert loop
+    loop([weight, *grads, *state, *settings, SMALLEST_NORMAL[weight.itemsize]], [weight, *state])

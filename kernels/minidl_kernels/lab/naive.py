@@ -28,8 +28,8 @@ def axes_of(window: Window) -> list[Axis]:
 
 @kernel
 def _loops(
-    me: int,
-    team: int,
+    thread_id: int,
+    num_threads: int,
     wanted: int,
     inputs: Images,
     outputs: Images,
@@ -43,8 +43,12 @@ def _loops(
     """Visit every (input, weight, output) that meet. Each pass adds up a different one of them."""
     depth, filters = inputs.channels // groups, outputs.channels
     # No two threads may add to one element.
-    first_n, stop_n = (0, inputs.batch) if wanted == WEIGHT_GRAD else share(me, team, inputs.batch)
-    first_f, stop_f = share(me, team, filters) if wanted == WEIGHT_GRAD else (0, filters)
+    first_n, stop_n = (
+        (0, inputs.batch) if wanted == WEIGHT_GRAD else share(thread_id, num_threads, inputs.batch)
+    )
+    first_f, stop_f = (
+        share(thread_id, num_threads, filters) if wanted == WEIGHT_GRAD else (0, filters)
+    )
     for n in range(first_n, stop_n):
         for i in range(outputs.height):
             for j in range(outputs.width):

@@ -11,8 +11,8 @@ from minidl_kernels.lab.naive import Axis, Images, axes_of
 
 @kernel
 def _move(
-    me: int,
-    team: int,
+    thread_id: int,
+    num_threads: int,
     back: int,
     inputs: Images,
     outputs: Images,
@@ -23,9 +23,9 @@ def _move(
 ) -> None:
     """Copy each patch of `x` into its row of `matrix`, or add it `back`."""
     channels = inputs.channels
-    first, stop = share(me, team, inputs.batch * outputs.height)
+    first, stop = share(thread_id, num_threads, inputs.batch * outputs.height)
     if back:  # patches overlap, so an image belongs to one thread
-        first, stop = share(me, team, inputs.batch)
+        first, stop = share(thread_id, num_threads, inputs.batch)
         first, stop = first * outputs.height, stop * outputs.height
     at = first * outputs.width * outputs.channels
     for line in range(first, stop):

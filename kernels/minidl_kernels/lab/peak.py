@@ -14,10 +14,10 @@ STEPS = 1_000_000  # milliseconds' worth: short enough that some run goes uninte
 
 
 @kernel
-def _spin(me: int, team: int, steps: int, scale: Pointer, tiles: Pointer) -> None:
+def _spin(thread_id: int, num_threads: int, steps: int, scale: Pointer, tiles: Pointer) -> None:
     """Each vector of the tile is a chain of its own, so the pipelines stay full."""
     width = TILE_VECTORS * lanes(tiles)
-    mine = at(tiles, me * TILE_ROWS * width)
+    mine = at(tiles, thread_id * TILE_ROWS * width)
     sums, factor = load(mine, TILE_ROWS, TILE_VECTORS, width), scale[0]
     for _ in range(steps):
         sums = axpy(factor, sums, sums)

@@ -36,7 +36,7 @@ def check_convolution(draw, algorithm, x_shape, filters, window, groups=1):
 
 def check_block(draw, algorithm, x_shape, filters, window, pool, groups=1):
     x, w, bias = draw(*x_shape), draw(*window.size, x_shape[3] // groups, filters), draw(filters)
-    y, winners = algorithm.block(x, w, bias, window, groups, True, pool)
+    y, winners = algorithm.conv_block(x, w, bias, window, groups, True, pool)
     plain = REFERENCE.conv2d(*wide(x, w, bias), window, groups)
     largest = REFERENCE.max_pool(plain, pool)[0]
     assert np.linalg.norm(y - np.maximum(largest, 0)) <= 1e-5 * np.linalg.norm(largest)
@@ -80,7 +80,7 @@ def check_products(draw, rows, depth, columns):
             bias, expected = draw(columns), np.matmul(*wide(a, b))
             agree(dense.matmul(a, b), expected)
             agree(dense.tiled(a, b, bias), expected + bias)
-            agree(dense.few_rows(a[:2], b), expected[:2])
+            agree(dense.skinny(a[:2], b), expected[:2])
 
 
 def mixed(x, row, column, number):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import minidl as md
 from minidl_kernels import Window, get_backend, threads
 from minidl_kernels.cpu.products import cost_model, implicit_im2col, sparse_backward, winograd
-from minidl_kernels.cpu.products.winograd_transforms import KERNEL_SIZES, tile_sides
+from minidl_kernels.cpu.products.winograd_transforms import KERNEL_SIZES, tile_sizes
 from tests.kernels.cpu import checks
 from tests.kernels.cpu.guards import guarding
 
@@ -41,10 +41,10 @@ def fits(window, shape):
 
 
 @pytest.fixture(autouse=True, params=[2, 3], ids="{}threads".format)
-def team(request, monkeypatch):
+def num_threads(request, monkeypatch):
     """Share even the smallest job, also among more threads than it has pieces."""
     monkeypatch.setattr(threads, "_chosen", request.param)
-    monkeypatch.setattr("minidl_kernels.cpu.jit.decorators.WORTH_SHARING", -1)
+    monkeypatch.setattr("minidl_kernels.cpu.jit.decorators.MIN_PARALLEL_CYCLES", -1)
 
 
 @settings(max_examples=150)
@@ -69,7 +69,7 @@ def test_implicit_im2col(shape, filters, window, groups, side):
 
 
 @pytest.mark.slow  # each size and tile compiles kernels of its own
-@pytest.mark.parametrize("size, tile", [(k, n) for k in KERNEL_SIZES for n in tile_sides(k)])
+@pytest.mark.parametrize("size, tile", [(k, n) for k in KERNEL_SIZES for n in tile_sizes(k)])
 @settings(max_examples=12)
 @given(images(16), st.integers(16, 70), pairs(0, 7), pairs(0, 7), sides)
 def test_winograd(monkeypatch, size, tile, shape, filters, before, after, side):
@@ -149,8 +149,8 @@ def test_compiled_functions_are_accurate_everywhere(function):
 @pytest.mark.parametrize("skip_zeros", [False, True])
 @pytest.mark.parametrize("activation", [md.relu, md.tanh])
 def test_each_algorithm_passes_a_gradient_check(monkeypatch, algorithm, skip_zeros, activation):
-    monkeypatch.setattr(cost_model, "convolution", lambda *_: algorithm)
-    monkeypatch.setattr(cost_model, "skips_zeros", lambda *_: skip_zeros)
+    monkeypatch.setattr(cost_model, "choose_algorithm", lambda *_: algorithm)
+    monkeypatch.setattr(cost_model, "prefers_sparse_backward", lambda *_: skip_zeros)
     rng = np.random.default_rng(0)
     x, w, bias = (rng.standard_normal(shape) / 4 for shape in [(2, 7, 6, 9), (3, 3, 9, 11), 11])
 
@@ -171,5 +171,5 @@ def test_nan_passes_through_a_fused_block(algorithm):
             0
         ]
         assert np.isnan(
-            algorithm.block(x, w, None, window, 1, True, pool)[0][np.isnan(expected)]
+            algorithm.conv_block(x, w, None, window, 1, True, pool)[0][np.isnan(expected)]
         ).all()

@@ -11,17 +11,23 @@ _is_kept = helper(noise.is_kept)
 
 
 def dropout(x: Array, rate: float, key: int) -> Array:
-    out, factors = buffers.empty(x.shape, x.dtype), np.array([0, 1 / (1 - rate)], x.dtype)
-    draw = np.array([key, noise.threshold(rate)], np.uint64)
-    _dropout(team_for(4 * x.size), contiguous(x), out, x.size, factors, draw)
+    out, scales = buffers.empty(x.shape, x.dtype), np.array([0, 1 / (1 - rate)], x.dtype)
+    rng = np.array([key, noise.threshold(rate)], np.uint64)
+    _dropout(team_for(4 * x.size), contiguous(x), out, x.size, scales, rng)
     return out
 
 
 @kernel
 def _dropout(
-    me: int, team: int, x: Pointer, out: Pointer, size: int, factors: Pointer, draw: Pointer
+    thread_id: int,
+    num_threads: int,
+    x: Pointer,
+    out: Pointer,
+    size: int,
+    scales: Pointer,
+    rng: Pointer,
 ) -> None:
-    first, last = share(me, team, size)
-    dropped, kept, key, threshold = factors[0], factors[1], draw[0], draw[1]
+    first, last = share(thread_id, num_threads, size)
+    dropped, kept, key, threshold = scales[0], scales[1], rng[0], rng[1]
     for i in range(first, last):
         out[i] = x[i] * (kept if _is_kept(np.uint64(i), key, threshold) else dropped)

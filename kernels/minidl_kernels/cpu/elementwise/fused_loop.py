@@ -1,7 +1,8 @@
 """Run a formula over whole arrays in one pass.
 
 Activations, batch normalisation, optimizer updates and large tensor arithmetic all come here. The
-operands are seen as one matrix, in which each is whole, a repeated row or column, or one number.
+operands are seen as one matrix, which each either fills or is broadcast over, as a row, a column or
+a scalar.
 """
 
 import math
@@ -16,21 +17,21 @@ from numba.extending import intrinsic
 from minidl_kernels import buffers, threads
 from minidl_kernels.cpu.elementwise.layout import contiguous
 from minidl_kernels.cpu.jit import Launch, Pointer, Static, kernel, share, team_for
-from minidl_kernels.cpu.jit.formulas import cycles, evaluate
-from minidl_kernels.cpu.jit.llvm import Value, Vectors
-from minidl_kernels.cpu.jit.simd import INT, emitter, lanes, lanes_in
+from minidl_kernels.cpu.jit.formulas import emit_program, estimate_cycles
+from minidl_kernels.cpu.jit.llvm import Value, VectorBuilder
+from minidl_kernels.cpu.jit.simd import INT, lanes, lanes_in, vector_codegen
 from minidl_kernels.interface import Array, Formula, Shape
 from minidl_kernels.tracing import Program, is_traceable, trace
 
-WHOLE, ROW, COLUMN, NUMBER = "whole", "row", "column", "number"
-SMALL = 8192  # elements that NumPy handles before a kernel has started
-ROWS_PER_SUM = 256  # short runs keep float32 sums accurate
+FULL, ROW, COLUMN, SCALAR = "full", "row", "column", "scalar"
+MIN_ELEMENTS = 8192  # below this, NumPy is done before a kernel has started
+ROWS_PER_SUM = 256  # summing in blocks keeps float32 accurate
 
 
-class Sweep:
+class FusedLoop:
     """A formula prepared for operands of certain shapes.
 
-    Its first `stored` results go into arrays, and any others are summed down the columns.
+    Its first `num_outputs` results go into arrays, and any others are summed down the columns.
     """
 
     def __init__(
@@ -40,60 +41,65 @@ class Sweep:
         shape: Shape,
         width: int,
         dtype: np.dtype[Any],
-        stored: int,
+        num_outputs: int,
     ) -> None:
         self.shape, self.width, self.dtype = shape, width, dtype
-        size, sums = math.prod(shape), len(program.results) - stored
-        self.numbers = [i for i, kind in enumerate(kinds) if kind == NUMBER]
-        self.arrays = [i for i, kind in enumerate(kinds) if kind != NUMBER]
-        joined = _joined_width(kinds, width, sums, lanes_in(dtype))
-        self.repeats = joined // width
+        size, num_sums = math.prod(shape), len(program.results) - num_outputs
+        self.scalars = [i for i, kind in enumerate(kinds) if kind == SCALAR]
+        self.arrays = [i for i, kind in enumerate(kinds) if kind != SCALAR]
+        coalesced = _coalesced_width(kinds, width, num_sums, lanes_in(dtype))
+        self.repeats = coalesced // width
         self.repeated = [i for i, kind in enumerate(kinds) if kind == ROW and self.repeats > 1]
-        rows, streams = -(-size // joined), kinds.count(WHOLE) + stored
-        team = team_for(size * (cycles(program) + 2 * streams) / lanes_in(dtype))
-        block = min(ROWS_PER_SUM, -(-rows // team)) if sums else 1
-        self.partial = (sums, -(-rows // block), joined) if sums else None
-        recipe, pointers = Static((program, tuple(kinds), stored)), len(self.arrays) + stored + sums
-        self.launch = Launch(_sweep, team, recipe, size, joined, block, dtype, [dtype] * pointers)
+        rows, num_arrays = -(-size // coalesced), kinds.count(FULL) + num_outputs
+        num_threads = team_for(size * (estimate_cycles(program) + 2 * num_arrays) / lanes_in(dtype))
+        block = min(ROWS_PER_SUM, -(-rows // num_threads)) if num_sums else 1
+        self.partial_shape = (num_sums, -(-rows // block), coalesced) if num_sums else None
+        spec = Static((program, tuple(kinds), num_outputs))
+        pointers = len(self.arrays) + num_outputs + num_sums
+        self.launch = Launch(
+            _loop, num_threads, spec, size, coalesced, block, dtype, [dtype] * pointers
+        )
 
     def __call__(self, operands: list[Any], outputs: Sequence[Array]) -> list[Array]:
-        numbers = [
-            operands[i] if type(operands[i]) is float else operands[i].item() for i in self.numbers
+        scalars = [
+            operands[i] if type(operands[i]) is float else operands[i].item() for i in self.scalars
         ]
         for i in self.repeated:
             operands[i] = operands[i].reshape(1, -1).repeat(self.repeats, 0)
-        arrays = [np.array(numbers, self.dtype), *[contiguous(operands[i]) for i in self.arrays]]
-        if not self.partial:
+        arrays = [np.array(scalars, self.dtype), *[contiguous(operands[i]) for i in self.arrays]]
+        if not self.partial_shape:
             self.launch(*arrays, *outputs)
             return []
-        partial = buffers.empty(self.partial, self.dtype)
+        partial = buffers.empty(self.partial_shape, self.dtype)
         partial.fill(0)
         self.launch(*arrays, *outputs, *partial)
         totals = np.add.reduce(partial.reshape(len(partial), -1, self.width), 1, np.float64)
         return list(totals.astype(self.dtype))
 
 
-def _joined_width(kinds: Sequence[str], width: int, sums: int, lanes: int) -> int:
-    """Short rows, and rows that end in the middle of a vector, are slow: join several."""
+def _coalesced_width(kinds: Sequence[str], width: int, num_sums: int, lanes: int) -> int:
+    """Short rows, and rows that end in the middle of a vector, are slow: treat several as one."""
     if COLUMN in kinds or width > 256:
         return width
-    whole_vectors = math.lcm(width, lanes)
-    return whole_vectors * max((32 if ROW in kinds else 256) // whole_vectors, 1)
+    aligned = math.lcm(width, lanes)
+    return aligned * max((32 if ROW in kinds else 256) // aligned, 1)
 
 
-def sweep_for(
-    formula: Formula, operands: Sequence[Any], stored: int
-) -> tuple[Sweep | None, list[Any]]:
+def loop_for(
+    formula: Formula, operands: Sequence[Any], num_outputs: int
+) -> tuple[FusedLoop | None, list[Any]]:
     """The compiled form of a call and its operands, if it is large enough to gain from one."""
     for x in operands:
-        if type(x) is not float and x.size >= SMALL:
+        if type(x) is not float and x.size >= MIN_ELEMENTS:
             break
     else:
         return None, []
-    compact = [x if type(x) is float or x.flags.c_contiguous else _unbroadcast(x) for x in operands]
-    shapes = tuple([() if type(x) is float else x.shape for x in compact])
-    whole = tuple([(x.shape, x.dtype) for x in operands if type(x) is not float])
-    return _if_compilable(formula, shapes, whole, stored, threads.count()), compact
+    unbroadcast = [
+        x if type(x) is float or x.flags.c_contiguous else _unbroadcast(x) for x in operands
+    ]
+    shapes = tuple([() if type(x) is float else x.shape for x in unbroadcast])
+    array_types = tuple([(x.shape, x.dtype) for x in operands if type(x) is not float])
+    return _if_compilable(formula, shapes, array_types, num_outputs, threads.count()), unbroadcast
 
 
 def _unbroadcast(x: Array) -> Array:
@@ -102,12 +108,13 @@ def _unbroadcast(x: Array) -> Array:
 
 @lru_cache(maxsize=4096)
 def _if_compilable(
-    formula: Formula, shapes: tuple[Shape, ...], whole: Any, stored: int, threads: int
-) -> Sweep | None:
-    shape, (dtype, *others) = np.broadcast_shapes(*(s for s, _ in whole)), {d for _, d in whole}
+    formula: Formula, shapes: tuple[Shape, ...], array_types: Any, num_outputs: int, threads: int
+) -> FusedLoop | None:
+    shape = np.broadcast_shapes(*(s for s, _ in array_types))
+    dtype, *others = {d for _, d in array_types}
     if others or dtype.kind != "f" or 0 in shape or not is_traceable(formula, len(shapes)):
         return None
-    return prepare(formula, shapes, shape, dtype, stored, threads)
+    return prepare(formula, shapes, shape, dtype, num_outputs, threads)
 
 
 @lru_cache(maxsize=4096)
@@ -116,96 +123,95 @@ def prepare(
     shapes: tuple[Shape, ...],
     shape: Shape,
     dtype: np.dtype[Any],
-    stored: int,
+    num_outputs: int,
     threads: int,
-) -> Sweep | None:
-    """The sweep for operands that broadcast to `shape`, or None if they do not form a matrix.
+) -> FusedLoop | None:
+    """The loop for operands that broadcast to `shape`, or None if they do not form a matrix.
 
-    It holds a team of a fixed size, so the thread count is part of what it is cached under.
+    The loop has its thread count built in, so `threads` is part of the cache's key.
     """
     program = trace(formula, len(shapes))
-    padded, summed = (
-        [(1,) * (len(shape) - len(own)) + own for own in shapes],
-        stored < len(program.results),
-    )
-    for cut in reversed(range(len(shape))[-1:] if summed else range(len(shape))):
-        known = {
-            shape[:cut] + (1,) * (len(shape) - cut): COLUMN,
-            (1,) * cut + shape[cut:]: ROW,
-            (1,) * len(shape): NUMBER,
+    padded = [(1,) * (len(shape) - len(operand_shape)) + operand_shape for operand_shape in shapes]
+    summed = num_outputs < len(program.results)
+    for axis in reversed(range(len(shape))[-1:] if summed else range(len(shape))):
+        kind_of = {
+            shape[:axis] + (1,) * (len(shape) - axis): COLUMN,
+            (1,) * axis + shape[axis:]: ROW,
+            (1,) * len(shape): SCALAR,
         }
         kinds = [
-            WHOLE if own == shape and given else known.get(own, "")
-            for own, given in zip(padded, shapes)
+            FULL if operand_shape == shape and original else kind_of.get(operand_shape, "")
+            for operand_shape, original in zip(padded, shapes)
         ]
         if all(kinds):
-            flat = not summed and set(kinds) <= {WHOLE, NUMBER}
-            return Sweep(
-                program, kinds, shape, 1024 if flat else math.prod(shape[cut:]), dtype, stored
+            flat = not summed and set(kinds) <= {FULL, SCALAR}
+            return FusedLoop(
+                program, kinds, shape, 1024 if flat else math.prod(shape[axis:]), dtype, num_outputs
             )
     return None
 
 
 @kernel
-def _sweep(
-    me: int,
-    team: int,
-    recipe: Any,
+def _loop(
+    thread_id: int,
+    num_threads: int,
+    spec: Any,
     size: int,
     width: int,
     block: int,
-    numbers: Pointer,
+    scalars: Pointer,
     arrays: Pointer,
 ) -> None:
-    pointers, rows, n = arrays[0], (size + width - 1) // width, lanes(numbers)
-    first, last = share(me, team, (rows + block - 1) // block)
-    for piece in range(first, last):
-        for row in range(piece * block, min(piece * block + block, rows)):
+    pointers, rows, n = arrays[0], (size + width - 1) // width, lanes(scalars)
+    first, last = share(thread_id, num_threads, (rows + block - 1) // block)
+    for block_index in range(first, last):
+        for row in range(block_index * block, min(block_index * block + block, rows)):
             count = min(width, size - row * width)
-            whole = count // n * n
-            for column in range(0, whole, n):
-                _step(recipe, pointers, numbers, row, column, width, piece, n)
-            if whole < count:
-                _step(recipe, pointers, numbers, row, whole, width, piece, count - whole)
+            tail_start = count // n * n
+            for column in range(0, tail_start, n):
+                _compute_vector(spec, pointers, scalars, row, column, width, block_index, n)
+            if tail_start < count:
+                _compute_vector(
+                    spec, pointers, scalars, row, tail_start, width, block_index, count - tail_start
+                )
 
 
 @intrinsic
-def _step(
+def _compute_vector(
     _: Any,
-    recipe: Any,
+    spec: Any,
     pointers: Any,
-    numbers: Any,
+    scalars: Any,
     row: Any,
     column: Any,
     width: Any,
-    piece: Any,
+    block_index: Any,
     count: Any,
 ) -> Any:
     """Compute one vector of results."""
-    program, kinds, stored = recipe.value
+    program, kinds, num_outputs = spec.value
 
-    def body(v: Vectors, _: Value, pointers: Value, numbers: Value, *position: Value) -> None:
-        builder, (row, column, width, piece, count) = v.builder, position
-        element, total = (builder.add(builder.mul(i, width), column) for i in (row, piece))
+    def body(v: VectorBuilder, _: Value, pointers: Value, scalars: Value, *position: Value) -> None:
+        builder, (row, column, width, block_index, count) = v.builder, position
+        element, total = (builder.add(builder.mul(i, width), column) for i in (row, block_index))
 
         def emit(mask: Value) -> None:
             arrays, inputs = iter(cgutils.unpack_tuple(builder, pointers)), []
             for i, kind in enumerate(kinds):
-                if kind == NUMBER:
-                    inputs.append(
-                        v.splat(builder.load(v.address(numbers, kinds[:i].count(NUMBER))))
-                    )
+                if kind == SCALAR:
+                    address = v.address(scalars, kinds[:i].count(SCALAR))
+                    inputs.append(v.splat(builder.load(address)))
                 elif kind == COLUMN:
                     inputs.append(v.splat(builder.load(v.address(next(arrays), row))))
                 else:
-                    place = v.address(next(arrays), column if kind == ROW else element)
-                    inputs.append(v.load(place, mask))
-            for i, result in enumerate(evaluate(v, program, inputs)):
-                place = v.address(next(arrays), element if i < stored else total)
-                v.store(
-                    place, result if i < stored else builder.fadd(v.load(place, mask), result), mask
-                )
+                    address = v.address(next(arrays), column if kind == ROW else element)
+                    inputs.append(v.load(address, mask))
+            for i, result in enumerate(emit_program(v, program, inputs)):
+                address = v.address(next(arrays), element if i < num_outputs else total)
+                if i >= num_outputs:
+                    result = builder.fadd(v.load(address, mask), result)
+                v.store(address, result, mask)
 
-        v.whole_or_masked(count, emit)
+        v.full_or_masked(count, emit)
 
-    return types.void(recipe, pointers, numbers, *[INT] * 5), emitter(numbers.dtype, body)
+    return types.void(spec, pointers, scalars, *[INT] * 5), vector_codegen(scalars.dtype, body)

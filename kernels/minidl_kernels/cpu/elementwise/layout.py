@@ -6,7 +6,15 @@ import numpy as np
 
 from minidl_kernels import buffers
 from minidl_kernels.cpu.jit import Pointer, helper, kernel, share, team_for
-from minidl_kernels.cpu.jit.simd import at, lanes, lanes_in, read, splat, transpose_block, write
+from minidl_kernels.cpu.jit.simd import (
+    at,
+    lanes,
+    lanes_in,
+    load_vector,
+    splat,
+    store_vector,
+    transpose_block,
+)
 from minidl_kernels.interface import Array
 from minidl_kernels.window import Pair
 
@@ -23,79 +31,87 @@ def contiguous(x: Array) -> Array:
 
 def transposed(x: Array) -> Array:
     """A C-ordered copy with the last two axes swapped."""
-    *stack, rows, columns = x.shape
+    *batch, rows, columns = x.shape
     if min(rows, columns) < lanes_in(x.dtype) or x.size < 16384 or x.dtype.kind != "f":
         return np.ascontiguousarray(x.swapaxes(-1, -2))
-    out = buffers.empty((*stack, columns, rows), x.dtype)
-    _transpose(team_for(x.size), contiguous(x), out, math.prod(stack), rows, columns)
+    out = buffers.empty((*batch, columns, rows), x.dtype)
+    _transpose(team_for(x.size), contiguous(x), out, math.prod(batch), rows, columns)
     return out
 
 
 @kernel
 def _transpose(
-    me: int, team: int, x: Pointer, out: Pointer, stack: int, rows: int, columns: int
+    thread_id: int, num_threads: int, x: Pointer, out: Pointer, batch: int, rows: int, columns: int
 ) -> None:
-    n, side = lanes(x), 64  # squares that fit the fastest cache
-    down, across = (rows + side - 1) // side, (columns + side - 1) // side
-    first, last = share(me, team, stack * down * across)
-    for square in range(first, last):
-        start = square // (down * across) * rows * columns
-        top, left = square // across % down * side, square % across * side
-        for column in range(left, min(left + side, columns), n):
-            for row in range(top, min(top + side, rows), n):
+    n, block = lanes(x), 64  # a block of this side fits the L1 cache
+    blocks_y, blocks_x = (rows + block - 1) // block, (columns + block - 1) // block
+    first, last = share(thread_id, num_threads, batch * blocks_y * blocks_x)
+    for item in range(first, last):
+        start = item // (blocks_y * blocks_x) * rows * columns
+        top, left = item // blocks_x % blocks_y * block, item % blocks_x * block
+        for column in range(left, min(left + block, columns), n):
+            for row in range(top, min(top + block, rows), n):
                 i, j = min(row, rows - n), min(column, columns - n)  # edge blocks overlap
                 source, target = at(x, start + i * columns + j), at(out, start + j * rows + i)
                 transpose_block(source, columns, target, rows)
 
 
 def padded(x: Array, before: Pair, after: Pair) -> Array:
-    """Images with zeros around them. A negative margin crops."""
+    """Images with zeros around them. Negative padding crops."""
     if before == after == (0, 0):
         return contiguous(x)
     batch, height, width, channels = x.shape
     shape = (batch, before[0] + height + after[0], before[1] + width + after[1], channels)
     out = buffers.empty(shape, x.dtype)
-    lines = height, width * channels, shape[1], shape[2] * channels
-    _pad(team_for(out.size / 2), contiguous(x), out, batch, *lines, before[0], before[1] * channels)
+    row_sizes = height, width * channels, shape[1], shape[2] * channels
+    _pad(
+        team_for(out.size / 2),
+        contiguous(x),
+        out,
+        batch,
+        *row_sizes,
+        before[0],
+        before[1] * channels,
+    )
     return out
 
 
 @kernel
 def _pad(
-    me: int,
-    team: int,
+    thread_id: int,
+    num_threads: int,
     x: Pointer,
     out: Pointer,
     batch: int,
     height: int,
-    length: int,
+    row_length: int,
     out_height: int,
-    out_length: int,
+    out_row_length: int,
     top: int,
     left: int,
 ) -> None:
-    start = min(max(left, 0), out_length)
-    stop = max(min(left + length, out_length), start)
-    first, last = share(me, team, batch * out_height)
-    for line in range(first, last):
-        target, y = at(out, line * out_length), line % out_height - top
+    start = min(max(left, 0), out_row_length)
+    stop = max(min(left + row_length, out_row_length), start)
+    first, last = share(thread_id, num_threads, batch * out_height)
+    for row in range(first, last):
+        target, y = at(out, row * out_row_length), row % out_height - top
         end = stop if 0 <= y < height else start
-        clear(target, start)
+        fill_zeros(target, start)
         copy(
-            at(x, (line // out_height * height + y) * length + start - left),
+            at(x, (row // out_height * height + y) * row_length + start - left),
             at(target, start),
             end - start,
         )
-        clear(at(target, end), out_length - end)
+        fill_zeros(at(target, end), out_row_length - end)
 
 
 @helper
-def clear(out: Pointer, count: int) -> None:
+def fill_zeros(out: Pointer, count: int) -> None:
     for i in range(0, count, lanes(out)):
-        write(out, i, splat(out, 0), count - i)
+        store_vector(out, i, splat(out, 0), count - i)
 
 
 @helper
 def copy(source: Pointer, out: Pointer, count: int) -> None:
     for i in range(0, count, lanes(out)):
-        write(out, i, read(out, source, i, count - i), count - i)
+        store_vector(out, i, load_vector(out, source, i, count - i), count - i)

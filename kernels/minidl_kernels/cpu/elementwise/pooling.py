@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl_kernels import buffers
-from minidl_kernels.cpu.elementwise.layout import clear, contiguous
+from minidl_kernels.cpu.elementwise.layout import contiguous, fill_zeros
 from minidl_kernels.cpu.jit import Pointer, Static, kernel, share, team_for
-from minidl_kernels.cpu.jit.formulas import add, contest, lanewise
-from minidl_kernels.cpu.jit.simd import at, axpy, lanes, read, splat, write
+from minidl_kernels.cpu.jit.formulas import add, update_argmax, vectorize
+from minidl_kernels.cpu.jit.simd import at, axpy, lanes, load_vector, splat, store_vector
 from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Window
 
@@ -23,8 +23,8 @@ class Sizes(NamedTuple):
     channels: int
     out_height: int
     out_width: int
-    rows: int
-    columns: int
+    size_y: int
+    size_x: int
     stride_y: int
     stride_x: int
     top: int
@@ -36,84 +36,98 @@ def _sizes(shape: Shape, window: Window) -> Sizes:
     return Sizes._make((*shape, *out, *window.size, *window.stride, *window.before))
 
 
-def forward(x: Array, window: Window, largest: bool) -> tuple[Array, Array]:
+def forward(x: Array, window: Window, is_max: bool) -> tuple[Array, Array]:
     y = buffers.empty(window.output_shape(x.shape, x.shape[3]), x.dtype)
-    winners = buffers.empty(y.shape, window.winner_dtype) if largest else NO_WINNERS
-    team = team_for(y.size * window.taps / 2)
-    _forward(team, Static(int(largest)), _sizes(x.shape, window), contiguous(x), y, winners)
+    winners = buffers.empty(y.shape, window.winner_dtype) if is_max else NO_WINNERS
+    num_threads = team_for(y.size * window.taps / 2)
+    _forward(num_threads, Static(int(is_max)), _sizes(x.shape, window), contiguous(x), y, winners)
     return y, winners
 
 
 def backward(grad: Array, winners: Array | None, x_shape: Shape, window: Window) -> Array:
-    dx, largest = buffers.empty(x_shape, grad.dtype), Static(int(winners is not None))
+    dx, is_max = buffers.empty(x_shape, grad.dtype), Static(int(winners is not None))
     winners = NO_WINNERS if winners is None else contiguous(winners)
-    _backward(team_for(dx.size), largest, _sizes(x_shape, window), contiguous(grad), winners, dx)
+    _backward(team_for(dx.size), is_max, _sizes(x_shape, window), contiguous(grad), winners, dx)
     return dx
 
 
 @kernel
 def _forward(
-    me: int, team: int, largest: int, s: Sizes, x: Pointer, y: Pointer, winners: Pointer
+    thread_id: int,
+    num_threads: int,
+    is_max: int,
+    s: Sizes,
+    x: Pointer,
+    y: Pointer,
+    winners: Pointer,
 ) -> None:
-    channels, width, columns = s.channels, s.width, s.columns
-    first, last = share(me, team, s.batch * s.out_height)
-    for line in range(first, last):
-        top = line % s.out_height * s.stride_y - s.top
-        i0, i1 = max(-top, 0), min(s.rows, s.height - top)
+    channels, width, size_x = s.channels, s.width, s.size_x
+    first, last = share(thread_id, num_threads, s.batch * s.out_height)
+    for row in range(first, last):
+        top = row % s.out_height * s.stride_y - s.top
+        i0, i1 = max(-top, 0), min(s.size_y, s.height - top)
         for ox in range(s.out_width):
-            left, out = ox * s.stride_x - s.left, (line * s.out_width + ox) * channels
-            j0, j1 = max(-left, 0), min(columns, width - left)
-            corner = at(x, ((line // s.out_height * s.height + top) * width + left) * channels)
+            left, out = ox * s.stride_x - s.left, (row * s.out_width + ox) * channels
+            j0, j1 = max(-left, 0), min(size_x, width - left)
+            corner = at(x, ((row // s.out_height * s.height + top) * width + left) * channels)
             for c in range(0, channels, lanes(x)):
-                result, winner = splat(x, -np.inf if largest else 0.0), splat(x, i0 * columns + j0)
+                result, winner = splat(x, -np.inf if is_max else 0.0), splat(x, i0 * size_x + j0)
                 for i in range(i0, i1):
-                    row = splat(x, 0)  # summed row by row, which keeps large windows accurate
+                    row_sum = splat(x, 0)  # summed row by row, which keeps large windows accurate
                     for j in range(j0, j1):
-                        value = read(x, corner, (i * width + j) * channels + c, channels - c)
-                        if largest:
-                            result, winner = contest(
-                                result, winner, value, splat(x, i * columns + j)
+                        value = load_vector(x, corner, (i * width + j) * channels + c, channels - c)
+                        if is_max:
+                            result, winner = update_argmax(
+                                result, winner, value, splat(x, i * size_x + j)
                             )
                         else:
-                            row = add(row, value)
-                    if not largest:
-                        result = axpy(1 / (s.rows * columns), row, result)
-                write(y, out + c, result, channels - c)
-                if largest:
-                    write(winners, out + c, winner, channels - c)
+                            row_sum = add(row_sum, value)
+                    if not is_max:
+                        result = axpy(1 / (s.size_y * size_x), row_sum, result)
+                store_vector(y, out + c, result, channels - c)
+                if is_max:
+                    store_vector(winners, out + c, winner, channels - c)
 
 
-@lanewise
-def _add_if_won(total: Any, grad: Any, winner: Any, tap: Any) -> Any:
+@vectorize
+def _add_if_argmax(total: Any, grad: Any, winner: Any, tap: Any) -> Any:
     return total + np.where(winner == tap, grad, 0)
 
 
 @kernel
 def _backward(
-    me: int, team: int, largest: int, s: Sizes, grad: Pointer, winners: Pointer, dx: Pointer
+    thread_id: int,
+    num_threads: int,
+    is_max: int,
+    s: Sizes,
+    grad: Pointer,
+    winners: Pointer,
+    dx: Pointer,
 ) -> None:
-    """Each line of the image collects from the windows over it, so no two threads meet."""
-    channels, width, columns, weight = s.channels, s.width, s.columns, 1 / (s.rows * s.columns)
-    first, last = share(me, team, s.batch * s.height)
-    for line in range(first, last):
-        target, y = at(dx, line * width * channels), line % s.height + s.top
-        clear(target, width * channels)
+    """Each row of `dx` gathers from the windows over it, so no two threads write to one element."""
+    channels, width, size_x, weight = s.channels, s.width, s.size_x, 1 / (s.size_y * s.size_x)
+    first, last = share(thread_id, num_threads, s.batch * s.height)
+    for row in range(first, last):
+        target, y = at(dx, row * width * channels), row % s.height + s.top
+        fill_zeros(target, width * channels)
         for oy in range(
-            max((y - s.rows) // s.stride_y + 1, 0), min(y // s.stride_y + 1, s.out_height)
+            max((y - s.size_y) // s.stride_y + 1, 0), min(y // s.stride_y + 1, s.out_height)
         ):
-            first_tap = (y - oy * s.stride_y) * columns
-            out_line = (line // s.height * s.out_height + oy) * s.out_width
+            first_tap = (y - oy * s.stride_y) * size_x
+            out_row = (row // s.height * s.out_height + oy) * s.out_width
             for ox in range(s.out_width):
-                left, out = ox * s.stride_x - s.left, (out_line + ox) * channels
+                left, out = ox * s.stride_x - s.left, (out_row + ox) * channels
                 for c in range(0, channels, lanes(dx)):
-                    rest = channels - c
-                    incoming = read(dx, grad, out + c, rest)
-                    winner = read(dx, winners, out + c, rest) if largest else incoming
-                    for j in range(max(-left, 0), min(columns, width - left)):
-                        place = (left + j) * channels + c
-                        total = read(dx, target, place, rest)
-                        if largest:
-                            total = _add_if_won(total, incoming, winner, splat(dx, first_tap + j))
+                    remaining = channels - c
+                    grad_vector = load_vector(dx, grad, out + c, remaining)
+                    winner = load_vector(dx, winners, out + c, remaining) if is_max else grad_vector
+                    for j in range(max(-left, 0), min(size_x, width - left)):
+                        offset = (left + j) * channels + c
+                        total = load_vector(dx, target, offset, remaining)
+                        if is_max:
+                            total = _add_if_argmax(
+                                total, grad_vector, winner, splat(dx, first_tap + j)
+                            )
                         else:
-                            total = axpy(weight, incoming, total)
-                        write(target, place, total, rest)
+                            total = axpy(weight, grad_vector, total)
+                        store_vector(target, offset, total, remaining)

@@ -25,31 +25,33 @@ def _digest(*parts: Any) -> str:
 
 
 _PACKAGE = Path(__file__).parents[2]
-_SOURCES = _digest([path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py"))])
+_SOURCE_HASH = _digest([path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py"))])
 
 
 def compile_cached(compiler: Callable[..., Any], function: Any, variant: Any) -> Any:
     """`compiler(cache=...)(function)`, from the cache if it is there."""
     machine = target.FEATURES, target.VECTOR_BYTES, target.TILE_VECTORS, numba.config.CPU_NAME
-    twin = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
-    twin.__qualname__ = f"{function.__name__}_minidl_{_SOURCES}_{_digest(variant, machine)}"
+    renamed = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    renamed.__qualname__ = f"{function.__name__}_minidl_{_SOURCE_HASH}_{_digest(variant, machine)}"
     folder = _cache_folder(function.__code__.co_filename)
     if folder is None:
-        _say("kernels cannot be cached, which takes a source file and a writable NUMBA_CACHE_DIR")
-        return compiler(cache=False)(twin)
-    entry = f"*{twin.__qualname__}*"
-    if not any(folder.glob(entry)):
-        _say("compiling kernels for this CPU; each is compiled only once")
+        _log_once(
+            "kernels cannot be cached, which takes a source file and a writable NUMBA_CACHE_DIR"
+        )
+        return compiler(cache=False)(renamed)
+    pattern = f"*{renamed.__qualname__}*"
+    if not any(folder.glob(pattern)):
+        _log_once("compiling kernels for this CPU; each is compiled only once")
         _prune(folder)
     for _ in range(2):  # from the cache as it is, and then into a fresh entry
         try:
-            return compiler(cache=True)(twin)
+            return compiler(cache=True)(renamed)
         except NumbaError:  # the kernel itself is at fault
             raise
         except Exception:  # unpickling a damaged file can raise anything
-            _delete(folder.glob(entry))
-    _say(f"kernels cannot be cached in {folder}: free some space, or set NUMBA_CACHE_DIR")
-    return compiler(cache=False)(twin)
+            _delete(folder.glob(pattern))
+    _log_once(f"kernels cannot be cached in {folder}: free some space, or set NUMBA_CACHE_DIR")
+    return compiler(cache=False)(renamed)
 
 
 def _cache_folder(source: str | Path) -> Path | None:
@@ -62,7 +64,7 @@ def _cache_folder(source: str | Path) -> Path | None:
 
 
 @cache
-def _say(message: str) -> None:
+def _log_once(message: str) -> None:
     print(f"minidl: {message}", file=sys.stderr)
 
 
@@ -71,7 +73,7 @@ def _prune(folder: Path) -> None:
     """Delete what other versions left, also in folders where this version has no kernel."""
     others = map(_cache_folder, (_PACKAGE / "cpu").rglob("__init__.py"))
     for each in {folder, *filter(None, others)}:
-        _delete(path for path in each.glob("*_minidl_*") if _SOURCES not in path.name)
+        _delete(path for path in each.glob("*_minidl_*") if _SOURCE_HASH not in path.name)
 
 
 def _delete(paths: Iterable[Path]) -> None:

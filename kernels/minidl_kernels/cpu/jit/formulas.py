@@ -9,18 +9,25 @@ import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from minidl_kernels.cpu.jit.llvm import I32, I64, Value, Vectors
-from minidl_kernels.cpu.jit.simd import Tile, emitter
+from minidl_kernels.cpu.jit.llvm import I32, I64, Value, VectorBuilder
+from minidl_kernels.cpu.jit.simd import Tile, vector_codegen
 from minidl_kernels.interface import Formula
 from minidl_kernels.tracing import Program, trace
 
 ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
-ORDERED = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "=="}
+COMPARISONS = {
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+    "equal": "==",
+}
 LOGIC = {"bitwise_and": "and_", "bitwise_or": "or_", "invert": "not_"}
-BUILT_IN = {"absolute": "fabs", "sqrt": "sqrt", "exp": "exp", "log": "log"}
+LLVM_INTRINSICS = {"absolute": "fabs", "sqrt": "sqrt", "exp": "exp", "log": "log"}
 
 
-def evaluate(v: Vectors, program: Program, inputs: Sequence[Value]) -> list[Value]:
+def emit_program(v: VectorBuilder, program: Program, inputs: Sequence[Value]) -> list[Value]:
+    """Write a traced formula's instructions, and give the vectors that hold its results."""
     values: list[Value] = []
     for name, *operands in program.steps:
         if name == "input":
@@ -28,43 +35,43 @@ def evaluate(v: Vectors, program: Program, inputs: Sequence[Value]) -> list[Valu
         elif name == "constant":
             values.append(v.constant(operands[0]))
         else:
-            values.append(_step(v, name, [values[i] for i in operands]))
-    return [_number(v, values[i]) for i in program.results]
+            values.append(_emit_op(v, name, [values[i] for i in operands]))
+    return [_as_float(v, values[i]) for i in program.results]
 
 
-def cycles(program: Program) -> float:
+def estimate_cycles(program: Program) -> float:
     """Roughly what one vector of results costs."""
     slow = {"exp": 14, "log": 14, "tanh": 24, "divide": 4, "sqrt": 5, "input": 0, "constant": 0}
     return sum(slow.get(step[0], 0.5) for step in program.steps)
 
 
-def _step(v: Vectors, name: str, operands: list[Value]) -> Value:
+def _emit_op(v: VectorBuilder, name: str, operands: list[Value]) -> Value:
     builder = v.builder
     if name in LOGIC:
         return getattr(builder, LOGIC[name])(*operands)
-    numbers = [_number(v, operand) for operand in operands]
+    floats = [_as_float(v, operand) for operand in operands]
     if name in ARITHMETIC:
-        return getattr(builder, ARITHMETIC[name])(*numbers, flags=["contract"])
-    if name in ORDERED:
-        return builder.fcmp_ordered(ORDERED[name], *numbers)
+        return getattr(builder, ARITHMETIC[name])(*floats, flags=["contract"])
+    if name in COMPARISONS:
+        return builder.fcmp_ordered(COMPARISONS[name], *floats)
     if name == "not_equal":
-        return builder.fcmp_unordered("!=", *numbers)
+        return builder.fcmp_unordered("!=", *floats)
     if name == "where":
-        return builder.select(builder.fcmp_unordered("!=", numbers[0], v.constant(0)), *numbers[1:])
+        return builder.select(builder.fcmp_unordered("!=", floats[0], v.constant(0)), *floats[1:])
     if name in ("exp", "log") and v.bits == 32:  # LLVM's own would call C, a lane at a time
-        return (_exp if name == "exp" else _log)(v, *numbers)
-    if name in BUILT_IN:
-        return v.call(BUILT_IN[name], *numbers)
-    return _run(v, DERIVED[name], *numbers)
+        return (_exp if name == "exp" else _log)(v, *floats)
+    if name in LLVM_INTRINSICS:
+        return v.call(LLVM_INTRINSICS[name], *floats)
+    return _emit_formula(v, DECOMPOSITIONS[name], *floats)
 
 
-def _number(v: Vectors, value: Value) -> Value:
+def _as_float(v: VectorBuilder, value: Value) -> Value:
     """A comparison's result counts as 0 or 1."""
     return value if value.type == v.type else v.builder.uitofp(value, v.type)
 
 
-def _run(v: Vectors, formula: Formula, *inputs: Value) -> Value:
-    return evaluate(v, trace(formula, len(inputs)), inputs)[0]
+def _emit_formula(v: VectorBuilder, formula: Formula, *inputs: Value) -> Value:
+    return emit_program(v, trace(formula, len(inputs)), inputs)[0]
 
 
 def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
@@ -82,7 +89,7 @@ def _tanh(x: Any) -> Any:
     return np.where(abs(x) < 0.125, x * _polynomial(x * x, series), 1 - 2 / (np.exp(x + x) + 1))
 
 
-DERIVED: dict[str, Formula] = {
+DECOMPOSITIONS: dict[str, Formula] = {
     "negative": lambda x: x * -1,
     "maximum": lambda a, b: np.where((a > b) | (a != a), a, b),  # NaN wins
     "minimum": lambda a, b: np.where((a < b) | (a != a), a, b),
@@ -94,24 +101,24 @@ _LN2_HIGH = 355 / 512  # ln 2 in two parts, the first of which multiplies a smal
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 
-def _exp(v: Vectors, x: Value) -> Value:
+def _exp(v: VectorBuilder, x: Value) -> Value:
     """exp(x) = 2**n * exp(x - n ln 2), where the rest is small enough for a Taylor series."""
-    builder, integers = v.builder, v.of(I32)
-    x = _run(v, lambda x: np.where(x > 89, 89, np.where(x < -104, -104, x)), x)
-    n = v.call("rint", _run(v, lambda x: np.where(x == x, x, 0) * math.log2(math.e), x))
+    builder, integers = v.builder, v.vector_of(I32)
+    x = _emit_formula(v, lambda x: np.where(x > 89, 89, np.where(x < -104, -104, x)), x)
+    n = v.call("rint", _emit_formula(v, lambda x: np.where(x == x, x, 0) * math.log2(math.e), x))
     series = [1 / math.factorial(k) for k in range(8)]
-    y = _run(v, lambda x, n: _polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, series), x, n)
-    whole = builder.fptosi(n, integers)
-    half = builder.ashr(whole, v.constant(1, integers))
-    for power in half, builder.sub(whole, half):  # in two steps, since 2**n alone may not fit
+    y = _emit_formula(v, lambda x, n: _polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, series), x, n)
+    exponent = builder.fptosi(n, integers)
+    half = builder.ashr(exponent, v.constant(1, integers))
+    for power in half, builder.sub(exponent, half):  # in two steps, since 2**n alone may not fit
         bits = builder.shl(builder.add(power, v.constant(127, integers)), v.constant(23, integers))
         y = builder.fmul(y, builder.bitcast(bits, v.type))
     return y
 
 
-def _log(v: Vectors, x: Value) -> Value:
+def _log(v: VectorBuilder, x: Value) -> Value:
     """log(2**n * m) = n ln 2 + 2 atanh((m - 1) / (m + 1)), with m between sqrt(1/2) and sqrt(2)."""
-    builder, integers = v.builder, v.of(I32)
+    builder, integers = v.builder, v.vector_of(I32)
     bits, lowest = builder.bitcast(x, integers), int(np.float32(0.5**0.5).view(np.int32))
     n = builder.ashr(builder.sub(bits, v.constant(lowest, integers)), v.constant(23, integers))
     m = builder.bitcast(builder.sub(bits, builder.shl(n, v.constant(23, integers))), v.type)
@@ -121,61 +128,63 @@ def _log(v: Vectors, x: Value) -> Value:
         y = n * math.log(2) + s * _polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
         return np.where(x > 0, np.where(x < np.inf, y, x), np.where(x == 0, -np.inf, np.nan))
 
-    return _run(v, formula, x, builder.sitofp(n, v.type), m)
+    return _emit_formula(v, formula, x, builder.sitofp(n, v.type), m)
 
 
-def lanewise(formula: Formula) -> Any:
+def vectorize(formula: Formula) -> Any:
     """Make a formula callable on tiles, inside a kernel."""
 
     @intrinsic
     def compiled(_: Any, *tiles: Tile) -> Any:
         program, tile = trace(formula, len(tiles)), tiles[0]
-        several = len(program.results) > 1
-        kind = types.UniTuple(tile, len(program.results)) if several else tile
+        is_tuple = len(program.results) > 1
+        result_type = types.UniTuple(tile, len(program.results)) if is_tuple else tile
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-            v, values = Vectors(builder, tile.dtype), cgutils.unpack_tuple(builder, args[0])
-            cells = zip(*(tile.split(builder, value) for value in values))
-            results = zip(*(evaluate(v, program, cell) for cell in cells))
+            v, values = VectorBuilder(builder, tile.dtype), cgutils.unpack_tuple(builder, args[0])
+            operands = zip(*(tile.unpack(builder, value) for value in values))
+            results = zip(*(emit_program(v, program, vectors) for vectors in operands))
             packed = [cgutils.pack_array(builder, list(result)) for result in results]
-            return cgutils.pack_array(builder, packed) if several else packed[0]
+            return cgutils.pack_array(builder, packed) if is_tuple else packed[0]
 
-        return kind(types.StarArgTuple(tiles)), emit
+        return result_type(types.StarArgTuple(tiles)), emit
 
     return compiled
 
 
-def folding(formula: Formula) -> Any:
+def row_reduction(formula: Formula) -> Any:
     """Make a function that combines all the elements of each row of a tile, and stores them."""
 
     @intrinsic
-    def compiled(_: Any, pointer: Any, tile: Tile, step: Any) -> Any:
-        def body(v: Vectors, start: Value, value: Value, step: Value) -> None:
-            vectors, combine = tile.split(v.builder, value), partial(_run, v, formula)
+    def compiled(_: Any, pointer: Any, tile: Tile, stride: Any) -> Any:
+        def body(v: VectorBuilder, start: Value, value: Value, stride: Value) -> None:
+            vectors, combine = tile.unpack(v.builder, value), partial(_emit_formula, v, formula)
             for i in range(tile.rows):
                 row = reduce(combine, vectors[i * tile.cols : (i + 1) * tile.cols])
-                v.builder.store(v.fold(row, combine), v.address(start, v.builder.mul(step, I64(i))))
+                v.builder.store(
+                    v.reduce_lanes(row, combine), v.address(start, v.builder.mul(stride, I64(i)))
+                )
 
-        return types.void(pointer, tile, types.int64), emitter(tile.dtype, body)
+        return types.void(pointer, tile, types.int64), vector_codegen(tile.dtype, body)
 
     return compiled
 
 
-store_row_sums = folding(np.add)
+store_row_sums = row_reduction(np.add)
 
 
-@lanewise
+@vectorize
 def add(a: Any, b: Any) -> Any:
     return a + b
 
 
-@lanewise
-def rectify(x: Any) -> Any:
+@vectorize
+def apply_relu(x: Any) -> Any:
     return np.where(x < 0, 0, x)  # NaN passes
 
 
-@lanewise
-def contest(best: Any, winner: Any, value: Any, tap: Any) -> Any:
-    """One step of max-pool. A tie stays with the first, and the first NaN beats everything."""
+@vectorize
+def update_argmax(best: Any, winner: Any, value: Any, tap: Any) -> Any:
+    """One step of max-pool: the maximum so far and its tap. The first of a tie or of NaNs wins."""
     wins = ~(value <= best) & (best == best)
     return np.where(wins, value, best), np.where(wins, tap, winner)

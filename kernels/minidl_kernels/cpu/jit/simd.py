@@ -1,7 +1,8 @@
 """A block of vector registers as an ordinary Numba value.
 
 Numba's auto-vectoriser will not hold a block of sums in registers across a loop. These intrinsics
-do, so the kernels that use them stay plain Python. Offsets and steps count elements.
+do, so the kernels that use them stay plain Python. Offsets and strides count elements. An argument
+named `like` is a pointer that only gives the float type.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +13,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
 from minidl_kernels.cpu.jit import target
-from minidl_kernels.cpu.jit.llvm import I64, Value, Vectors
+from minidl_kernels.cpu.jit.llvm import I64, Value, VectorBuilder
 
 INT = types.int64
 
@@ -29,37 +30,37 @@ class Tile(types.Type):
         self.dtype, self.rows, self.cols = dtype, rows, cols
         super().__init__(f"Tile({dtype}, {rows}, {cols})")
 
-    def cells(self) -> Iterator[tuple[int, int]]:
+    def indices(self) -> Iterator[tuple[int, int]]:
         return ((i, j) for i in range(self.rows) for j in range(self.cols))
 
-    def split(self, builder: Any, value: Value) -> list[Value]:
+    def unpack(self, builder: Any, value: Value) -> list[Value]:
         return list(cgutils.unpack_tuple(builder, value, self.rows * self.cols))
 
 
 @register_model(Tile)
 class _TileModel(models.PrimitiveModel):
     def __init__(self, manager: Any, tile: Tile) -> None:
-        vector = Vectors(None, tile.dtype).type
+        vector = VectorBuilder(None, tile.dtype).type
         super().__init__(manager, tile, ir.ArrayType(vector, tile.rows * tile.cols))
 
 
-def emitter(dtype: Any, body: Callable[..., Iterable[Value] | None]) -> Callable[..., Value]:
+def vector_codegen(dtype: Any, body: Callable[..., Iterable[Value] | None]) -> Callable[..., Value]:
     """Code for an intrinsic: `body(vectors, *arguments)` gives the vectors of a tile, or None."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-        result = body(Vectors(builder, dtype), *args)
+        result = body(VectorBuilder(builder, dtype), *args)
         return None if result is None else cgutils.pack_array(builder, list(result))
 
     return emit
 
 
-def _cell(v: Vectors, start: Value, step: Value, i: int, j: int) -> Value:
-    return v.address(v.address(start, v.builder.mul(step, I64(i))), j * v.lanes)
+def _vector_address(v: VectorBuilder, start: Value, stride: Value, i: int, j: int) -> Value:
+    return v.address(v.address(start, v.builder.mul(stride, I64(i))), j * v.lanes)
 
 
 @intrinsic
 def lanes(_: Any, pointer: Any) -> Any:
-    return INT(pointer), lambda *_: I64(Vectors(None, pointer.dtype).lanes)
+    return INT(pointer), lambda *_: I64(VectorBuilder(None, pointer.dtype).lanes)
 
 
 @intrinsic
@@ -82,151 +83,161 @@ def distance(_: Any, start: Any, end: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def zeros(_: Any, like: Any, rows: Any, cols: Any) -> Any:
     tile = Tile(like.dtype, rows.literal_value, cols.literal_value)
-    return tile(like, rows, cols), emitter(
-        tile.dtype, lambda v, *_: [v.constant(0) for _ in tile.cells()]
+    return tile(like, rows, cols), vector_codegen(
+        tile.dtype, lambda v, *_: [v.constant(0) for _ in tile.indices()]
     )
 
 
 @intrinsic
 def splat(_: Any, like: Any, number: Any) -> Any:
     """A vector that holds `number` in every lane."""
-    return Tile(like.dtype)(like, like.dtype), emitter(like.dtype, lambda v, _, x: [v.splat(x)])
+    return Tile(like.dtype)(like, like.dtype), vector_codegen(
+        like.dtype, lambda v, _, x: [v.splat(x)]
+    )
 
 
 @intrinsic(prefer_literal=True)
-def load(_: Any, pointer: Any, rows: Any, cols: Any, step: Any) -> Any:
-    """A tile whose rows lie `step` apart."""
+def load(_: Any, pointer: Any, rows: Any, cols: Any, stride: Any) -> Any:
+    """A tile whose rows lie `stride` apart."""
     tile = Tile(pointer.dtype, rows.literal_value, cols.literal_value)
 
-    def body(v: Vectors, start: Value, _: Value, __: Value, step: Value) -> list[Value]:
-        return [v.load(_cell(v, start, step, i, j)) for i, j in tile.cells()]
+    def body(v: VectorBuilder, start: Value, _: Value, __: Value, stride: Value) -> list[Value]:
+        return [v.load(_vector_address(v, start, stride, i, j)) for i, j in tile.indices()]
 
-    return tile(pointer, rows, cols, INT), emitter(tile.dtype, body)
+    return tile(pointer, rows, cols, INT), vector_codegen(tile.dtype, body)
 
 
 @intrinsic(prefer_literal=True)
-def load_masked(_: Any, pointer: Any, rows: Any, cols: Any, step: Any, count: Any) -> Any:
+def load_masked(_: Any, pointer: Any, rows: Any, cols: Any, stride: Any, count: Any) -> Any:
     """As `load`, reading only the first `count` elements of each row."""
     tile = Tile(pointer.dtype, rows.literal_value, cols.literal_value)
 
-    def body(v: Vectors, start: Value, _: Value, __: Value, step: Value, count: Value) -> Any:
-        masks = [v.lanes_below(v.builder.sub(count, I64(j * v.lanes))) for j in range(tile.cols)]
-        return [v.load(_cell(v, start, step, i, j), masks[j]) for i, j in tile.cells()]
+    def body(
+        v: VectorBuilder, start: Value, _: Value, __: Value, stride: Value, count: Value
+    ) -> Any:
+        masks = [v.prefix_mask(v.builder.sub(count, I64(j * v.lanes))) for j in range(tile.cols)]
+        return [
+            v.load(_vector_address(v, start, stride, i, j), masks[j]) for i, j in tile.indices()
+        ]
 
-    return tile(pointer, rows, cols, INT, INT), emitter(tile.dtype, body)
-
-
-@intrinsic
-def store(_: Any, pointer: Any, tile: Any, step: Any) -> Any:
-    def body(v: Vectors, start: Value, value: Value, step: Value) -> None:
-        for (i, j), vector in zip(tile.cells(), tile.split(v.builder, value)):
-            v.store(_cell(v, start, step, i, j), vector)
-
-    return types.void(pointer, tile, INT), emitter(tile.dtype, body)
+    return tile(pointer, rows, cols, INT, INT), vector_codegen(tile.dtype, body)
 
 
 @intrinsic
-def read(_: Any, like: Any, pointer: Any, offset: Any, count: Any) -> Any:
+def store(_: Any, pointer: Any, tile: Any, stride: Any) -> Any:
+    def body(v: VectorBuilder, start: Value, value: Value, stride: Value) -> None:
+        for (i, j), vector in zip(tile.indices(), tile.unpack(v.builder, value)):
+            v.store(_vector_address(v, start, stride, i, j), vector)
+
+    return types.void(pointer, tile, INT), vector_codegen(tile.dtype, body)
+
+
+@intrinsic
+def load_vector(_: Any, like: Any, pointer: Any, offset: Any, count: Any) -> Any:
     """One vector of `like`'s type. If `count` is less than a vector, the other lanes are 0."""
 
-    def body(v: Vectors, _: Value, start: Value, offset: Value, count: Value) -> list[Value]:
-        slot, place = cgutils.alloca_once(v.builder, v.type), v.address(start, offset)
-        v.whole_or_masked(count, lambda mask: v.builder.store(v.load(place, mask), slot))
+    def body(v: VectorBuilder, _: Value, start: Value, offset: Value, count: Value) -> list[Value]:
+        slot, address = cgutils.alloca_once(v.builder, v.type), v.address(start, offset)
+        v.full_or_masked(count, lambda mask: v.builder.store(v.load(address, mask), slot))
         return [v.builder.load(slot)]
 
-    return Tile(like.dtype)(like, pointer, INT, INT), emitter(like.dtype, body)
+    return Tile(like.dtype)(like, pointer, INT, INT), vector_codegen(like.dtype, body)
 
 
 @intrinsic
-def write(_: Any, pointer: Any, offset: Any, vector: Any, count: Any) -> Any:
+def store_vector(_: Any, pointer: Any, offset: Any, vector: Any, count: Any) -> Any:
     """Store at most `count` lanes of one vector."""
 
-    def body(v: Vectors, start: Value, offset: Value, value: Value, count: Value) -> None:
-        place, value = v.address(start, offset), v.builder.extract_value(value, 0)
-        v.whole_or_masked(count, lambda mask: v.store(place, value, mask))
+    def body(v: VectorBuilder, start: Value, offset: Value, value: Value, count: Value) -> None:
+        address, value = v.address(start, offset), v.builder.extract_value(value, 0)
+        v.full_or_masked(count, lambda mask: v.store(address, value, mask))
 
-    return types.void(pointer, INT, vector, INT), emitter(vector.dtype, body)
+    return types.void(pointer, INT, vector, INT), vector_codegen(vector.dtype, body)
 
 
 @intrinsic
-def keep(_: Any, tile: Any, start: Any, stop: Any) -> Any:
+def mask_columns(_: Any, tile: Any, start: Any, stop: Any) -> Any:
     """Zero all but the elements from `start` to `stop` of each row."""
 
-    def body(v: Vectors, value: Value, start: Value, stop: Value) -> Iterator[Value]:
-        for (_, j), vector in zip(tile.cells(), tile.split(v.builder, value)):
-            low, high = (v.lanes_below(v.builder.sub(n, I64(j * v.lanes))) for n in (start, stop))
+    def body(v: VectorBuilder, value: Value, start: Value, stop: Value) -> Iterator[Value]:
+        for (_, j), vector in zip(tile.indices(), tile.unpack(v.builder, value)):
+            low, high = (v.prefix_mask(v.builder.sub(n, I64(j * v.lanes))) for n in (start, stop))
             yield v.builder.select(v.builder.xor(low, high), vector, v.constant(0))
 
-    return tile(tile, INT, INT), emitter(tile.dtype, body)
+    return tile(tile, INT, INT), vector_codegen(tile.dtype, body)
 
 
 @intrinsic
 def axpy(_: Any, scale: Any, x: Any, y: Any) -> Any:
     """scale * x + y"""
 
-    def body(v: Vectors, scale: Value, xs: Value, ys: Value) -> list[Value]:
-        factor, pairs = v.splat(scale), zip(x.split(v.builder, xs), x.split(v.builder, ys))
+    def body(v: VectorBuilder, scale: Value, xs: Value, ys: Value) -> list[Value]:
+        factor, pairs = v.splat(scale), zip(x.unpack(v.builder, xs), x.unpack(v.builder, ys))
         return [v.call("fmuladd", factor, a, b) for a, b in pairs]
 
-    return x(x.dtype, x, x), emitter(x.dtype, body)
+    return x(x.dtype, x, x), vector_codegen(x.dtype, body)
 
 
 @intrinsic
-def add_into(_: Any, pointer: Any, scale: Any, tile: Any, step: Any) -> Any:
-    """Add scale * tile to memory, a vector at a time, so its rows may overlap there."""
+def axpy_in_place(_: Any, pointer: Any, scale: Any, tile: Any, stride: Any) -> Any:
+    """Add scale * tile to memory. It goes a vector at a time, so the rows may overlap there."""
 
-    def body(v: Vectors, start: Value, scale: Value, value: Value, step: Value) -> None:
+    def body(v: VectorBuilder, start: Value, scale: Value, value: Value, stride: Value) -> None:
         factor = v.splat(scale)
-        for (i, j), vector in zip(tile.cells(), tile.split(v.builder, value)):
-            place = _cell(v, start, step, i, j)
-            v.store(place, v.call("fmuladd", factor, vector, v.load(place)))
+        for (i, j), vector in zip(tile.indices(), tile.unpack(v.builder, value)):
+            address = _vector_address(v, start, stride, i, j)
+            v.store(address, v.call("fmuladd", factor, vector, v.load(address)))
 
-    return types.void(pointer, tile.dtype, tile, INT), emitter(tile.dtype, body)
+    return types.void(pointer, tile.dtype, tile, INT), vector_codegen(tile.dtype, body)
 
 
 @intrinsic
-def add_outer(_: Any, tile: Any, a: Any, rows: Any, offset: Any, b: Any) -> Any:
-    """tile[i, :] + a[rows[i] + offset] * b[:], the inner step of every matrix product."""
+def add_outer_product(_: Any, tile: Any, a: Any, rows: Any, offset: Any, b: Any) -> Any:
+    """tile[i, :] + a[rows[i] + offset] * b[:], the rank-1 update inside every matrix product."""
 
-    def body(v: Vectors, sums: Value, a: Value, rows: Value, offset: Value, b: Value) -> Any:
+    def body(v: VectorBuilder, sums: Value, a: Value, rows: Value, offset: Value, b: Value) -> Any:
         row = [v.load(v.address(b, j * v.lanes)) for j in range(tile.cols)]
-        for (i, j), total in zip(tile.cells(), tile.split(v.builder, sums)):
+        for (i, j), total in zip(tile.indices(), tile.unpack(v.builder, sums)):
             if j == 0:
                 start = v.address(a, v.builder.load(v.address(rows, i)))
                 factor = v.splat(v.builder.load(v.address(start, offset)))
             yield v.call("fmuladd", factor, row[j], total)
 
-    return tile(tile, a, rows, INT, b), emitter(tile.dtype, body)
+    return tile(tile, a, rows, INT, b), vector_codegen(tile.dtype, body)
 
 
 @intrinsic
-def add_lanewise(_: Any, tile: Any, a: Any, rows: Any, offset: Any, b: Any, count: Any) -> Any:
+def add_depthwise_product(
+    _: Any, tile: Any, a: Any, rows: Any, offset: Any, b: Any, count: Any
+) -> Any:
     """tile[i] + a[rows[i] + offset :][:count] * b[:], for a tile that is one vector wide."""
 
-    def body(v: Vectors, sums: Value, *args: Value) -> Any:
+    def body(v: VectorBuilder, sums: Value, *args: Value) -> Any:
         (a, rows, offset, b, count), slot = args, cgutils.alloca_once_value(v.builder, sums)
 
         def emit(mask: Value) -> None:
             starts = [v.address(a, v.builder.load(v.address(rows, i))) for i in range(tile.rows)]
-            pairs, factor = zip(starts, tile.split(v.builder, sums)), v.load(b)
+            pairs, factor = zip(starts, tile.unpack(v.builder, sums)), v.load(b)
             totals = [
                 v.call("fmuladd", v.load(v.address(p, offset), mask), factor, t) for p, t in pairs
             ]
             v.builder.store(cgutils.pack_array(v.builder, totals), slot)
 
-        v.whole_or_masked(count, emit)
-        return tile.split(v.builder, v.builder.load(slot))
+        v.full_or_masked(count, emit)
+        return tile.unpack(v.builder, v.builder.load(slot))
 
-    return tile(tile, a, rows, INT, b, INT), emitter(tile.dtype, body)
+    return tile(tile, a, rows, INT, b, INT), vector_codegen(tile.dtype, body)
 
 
 @intrinsic
-def transpose_block(_: Any, source: Any, source_step: Any, out: Any, out_step: Any) -> Any:
-    """Transpose a square, one vector on a side, by swapping ever smaller corners."""
+def transpose_block(_: Any, source: Any, source_stride: Any, out: Any, out_stride: Any) -> Any:
+    """Transpose a square, one vector on a side, by swapping ever smaller off-diagonal blocks."""
 
-    def body(v: Vectors, source: Value, source_step: Value, out: Value, out_step: Value) -> None:
+    def body(
+        v: VectorBuilder, source: Value, source_stride: Value, out: Value, out_stride: Value
+    ) -> None:
         n = v.lanes
-        rows = [v.load(_cell(v, source, source_step, i, 0)) for i in range(n)]
+        rows = [v.load(_vector_address(v, source, source_stride, i, 0)) for i in range(n)]
         for size in (n >> shift for shift in range(1, n.bit_length())):
             for i in (i for i in range(n) if not i & size):
                 a, b = rows[i], rows[i + size]
@@ -235,14 +246,14 @@ def transpose_block(_: Any, source: Any, source_step: Any, out: Any, out_step: A
                     a, b, [n + j if j & size else j + size for j in range(n)]
                 )
         for i, row in enumerate(rows):
-            v.store(_cell(v, out, out_step, i, 0), row)
+            v.store(_vector_address(v, out, out_stride, i, 0), row)
 
-    return types.void(source, INT, source, INT), emitter(source.dtype, body)
+    return types.void(source, INT, source, INT), vector_codegen(source.dtype, body)
 
 
 @intrinsic
 def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
     """Start fetching a cache line. Any address is harmless."""
-    return types.void(pointer, INT), emitter(
+    return types.void(pointer, INT), vector_codegen(
         pointer.dtype, lambda v, p, i: v.prefetch(v.address(p, i))
     )

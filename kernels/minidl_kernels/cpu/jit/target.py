@@ -9,7 +9,7 @@ FEATURES: list[str] = (
 ).split(",")
 X86 = platform.machine().lower() in ("x86_64", "amd64")
 
-# A product keeps TILE_ROWS x TILE_VECTORS sums in registers, and needs a few more for its inputs.
+# A matmul keeps TILE_ROWS x TILE_VECTORS sums in registers, and needs a few more for its inputs.
 TILE_ROWS = 6
 if "+avx512f" in FEATURES:
     NAME, VECTOR_BYTES, TILE_VECTORS = "AVX-512", 64, 4  # 32 registers

@@ -1,7 +1,7 @@
 """Which algorithm suits a shape.
 
-Costs are estimates in cycles of a core that does two vector multiply-adds per cycle. They are
-never timings, which would differ from run to run, and the results' last bits with them.
+Costs are estimates in cycles of a core that does two vector multiply-adds per cycle. Timing the
+algorithms instead would make the choice, and so the results' last bits, differ from run to run.
 """
 
 import math
@@ -13,25 +13,25 @@ import numpy as np
 
 from minidl_kernels.cpu.jit.simd import lanes_in
 from minidl_kernels.cpu.products import implicit_im2col, sparse_backward, winograd
-from minidl_kernels.cpu.products.microkernel import MULTIPLY_ADD, round_up
+from minidl_kernels.cpu.products.microkernel import FMA_CYCLES, round_up
 from minidl_kernels.interface import ConvBlock, Shape
 from minidl_kernels.window import Window
 
 Pass = Literal["forward", "input_grad", "weight_grad"]
 
-SURVIVORS = 0.6  # the share of a pool's winners that ReLU usually lets through
+RELU_DENSITY = 0.6  # the usual share of a max-pool's outputs that are positive
 
 
 @lru_cache(maxsize=4096)
 def _costs(
-    job: Pass, x_shape: Shape, filters: int, window: Window, groups: int, dtype: np.dtype[Any]
+    direction: Pass, x_shape: Shape, filters: int, window: Window, groups: int, dtype: np.dtype[Any]
 ) -> dict[ModuleType, float]:
     source, target = x_shape, window.output_shape(x_shape, filters)
-    if job == "input_grad":
+    if direction == "input_grad":
         source, target = target, source
     (batch, height, width, outputs), inputs = target, source[3]
-    per_tap = inputs / groups * math.ceil(outputs / lanes_in(dtype)) * MULTIPLY_ADD
-    taps = window.taps / math.prod(window.stride) if job == "input_grad" else window.taps
+    per_tap = inputs / groups * math.ceil(outputs / lanes_in(dtype)) * FMA_CYCLES
+    taps = window.taps / math.prod(window.stride) if direction == "input_grad" else window.taps
     costs: dict[ModuleType, float] = {
         implicit_im2col: (batch * height * width + 12) * taps * per_tap
     }
@@ -40,16 +40,16 @@ def _costs(
     return costs
 
 
-def convolution(
-    job: Pass, x_shape: Shape, filters: int, window: Window, groups: int, dtype: np.dtype[Any]
+def choose_algorithm(
+    direction: Pass, x_shape: Shape, filters: int, window: Window, groups: int, dtype: np.dtype[Any]
 ) -> ModuleType:
-    """`implicit_im2col` or `winograd`."""
-    costs = _costs(job, x_shape, filters, window, groups, dtype)
+    """The cheaper module: `implicit_im2col` or `winograd`."""
+    costs = _costs(direction, x_shape, filters, window, groups, dtype)
     return min(costs, key=costs.__getitem__)
 
 
 @lru_cache(maxsize=1024)
-def skips_zeros(
+def prefers_sparse_backward(
     x_shape: Shape,
     filters: int,
     block: ConvBlock,
@@ -57,19 +57,26 @@ def skips_zeros(
     input_grad: bool,
     threads: int,
 ) -> bool:
-    """Whether visiting only a pool's winners beats two ordinary backward convolutions."""
+    """Whether `sparse_backward` is cheaper than the ordinary backward convolutions."""
     window, groups, activation, pool = block
     if not pool or not sparse_backward.supports(x_shape, window, groups, dtype, input_grad):
         return False
     y_shape, lanes = window.output_shape(x_shape, filters), lanes_in(dtype)
-    jobs: list[Pass] = ["weight_grad", "input_grad"] if input_grad else ["weight_grad"]
-    plain = sum(min(_costs(job, x_shape, filters, window, groups, dtype).values()) for job in jobs)
-    plain += 10 * math.prod(y_shape[:3]) * math.ceil(filters / lanes)  # to write out all the zeros
+    directions: list[Pass] = ["weight_grad", "input_grad"] if input_grad else ["weight_grad"]
+    dense_cost = sum(
+        min(_costs(direction, x_shape, filters, window, groups, dtype).values())
+        for direction in directions
+    )
+    dense_cost += (
+        10 * math.prod(y_shape[:3]) * math.ceil(filters / lanes)
+    )  # to write out all the zeros
 
     patch = window.size[0] * math.ceil(window.size[1] * x_shape[3] / lanes)
     per_patch = patch * (2.9 if input_grad else 0.9)  # adding into memory costs two cycles more
-    live = SURVIVORS if activation and activation.name == "relu" else 1
+    density = RELU_DENSITY if activation and activation.name == "relu" else 1
     winners = math.prod(pool.output_shape(y_shape, filters))
-    cost = winners * (6 + live * per_patch) + (x_shape[0] + 4) * filters * 2 * per_patch
-    waiting = round_up(x_shape[0], threads) / x_shape[0] if input_grad else 1  # an image per thread
-    return cost * waiting < plain
+    sparse_cost = winners * (6 + density * per_patch) + (x_shape[0] + 4) * filters * 2 * per_patch
+    imbalance = (
+        round_up(x_shape[0], threads) / x_shape[0] if input_grad else 1
+    )  # an image per thread
+    return sparse_cost * imbalance < dense_cost

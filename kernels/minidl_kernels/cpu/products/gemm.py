@@ -1,4 +1,4 @@
-"""A matrix product whose matrices are described, not copied.
+"""A general matrix product (GEMM) that reads its matrices in place, through strides.
 
 An index of the im2col matrix is really three: a row is (image, y, x) and a column is (kernel row,
 kernel column, channel). An `Axis` says how far in memory each of the three moves, so one kernel
@@ -23,11 +23,12 @@ DEPTH_BLOCK = 256  # a block of the left matrix then stays in the first-level ca
 PACKED_BYTES = 256 << 10  # and a packed block of the right matrix in the second
 
 
-def line(length: int, step: int) -> Axis:
-    return Axis(1, 1, length, 0, 0, step)
+def strided_axis(length: int, stride: int) -> Axis:
+    """An ordinary matrix's axis, whose items are evenly spaced."""
+    return Axis(1, 1, length, 0, 0, stride)
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """out[out_rows[i] + j] = the sum over k of a[a_rows[i] + a_depth[k]] * b[b_depth[k] + j]"""
 
     a_rows: Axis
@@ -36,14 +37,14 @@ class Product(NamedTuple):
     out_rows: Axis
     columns: int
     groups: int = 1  # independent products, whose outputs lie side by side
-    a_group_step: int = 0
-    b_group_step: int = 0
-    taps: Axis = line(1, 0)  # a max-pool: keep the largest result over these shifts of `a`
-    lanewise: bool = False  # column j reads a[... + j], as a depthwise convolution does
+    a_group_stride: int = 0
+    b_group_stride: int = 0
+    pool_taps: Axis = strided_axis(1, 0)  # max-pool the results over these shifts of `a`
+    depthwise: bool = False  # column j reads a[... + j], as a depthwise convolution does
 
 
-def compute(
-    product: Product,
+def run_gemm(
+    gemm: Gemm,
     a: Array,
     b: Array,
     out: Array,
@@ -51,50 +52,57 @@ def compute(
     relu: bool = False,
     winners: Array | None = None,
 ) -> None:
-    launch, plan = _prepare(product, a.dtype, out.size, bias is not None, relu, threads.count())
-    floats = buffers.empty((launch.team, plan.floats), a.dtype)
-    integers = buffers.empty((launch.team, plan.integers), np.int64)
-    parts = out if plan.depth_parts == 1 else buffers.empty((plan.depth_parts, *out.shape), a.dtype)
-    extras = floats if bias is None else bias, NO_WINNERS if winners is None else winners
-    launch(a, b, parts, *extras, floats, integers)
-    if parts is not out:
-        parts.sum(0, out=out)
+    launch, plan = _prepare(gemm, a.dtype, out.size, bias is not None, relu, threads.count())
+    float_scratch = buffers.empty((launch.num_threads, plan.float_scratch), a.dtype)
+    int_scratch = buffers.empty((launch.num_threads, plan.int_scratch), np.int64)
+    splits = plan.depth_splits
+    partials = out if splits == 1 else buffers.empty((splits, *out.shape), a.dtype)
+    optional = float_scratch if bias is None else bias, NO_WINNERS if winners is None else winners
+    launch(a, b, partials, *optional, float_scratch, int_scratch)
+    if partials is not out:
+        partials.sum(0, out=out)
 
 
 @lru_cache(maxsize=1024)
 def _prepare(
-    product: Product, dtype: np.dtype[Any], out_size: int, biased: bool, relu: bool, threads: int
+    gemm: Gemm, dtype: np.dtype[Any], out_size: int, has_bias: bool, relu: bool, threads: int
 ) -> tuple[Launch, Plan]:
-    rows, depth, taps = product.a_rows.length, product.a_depth.length, product.taps.length
-    columns, width = product.columns, panel_width(dtype)
-    team = team_for(rows * taps * (depth + 16) * product.groups * round_up(columns, width) / width)
-    summable = taps == 1 and not relu and rows * columns * product.groups == out_size
-    parts = _split(product, team, width, summable and depth >= team)
-    # Shallower blocks if that lets `b` be read straight through, or `a` is read across its rows.
-    shallow = (columns > 256 and rows <= 256) or product.a_depth.inner_step >= 128
-    depth_block = depth if taps > 1 else -(-depth // -(-depth // (DEPTH_BLOCK >> shallow)))
-    fitting = max(min(PACKED_BYTES // (depth_block * dtype.itemsize), 512) // width, 1) * width
-    column_block = min(fitting, round_up(columns, width))
-    floats = round_up((depth_block + taps * ROW_BLOCK + 2) * column_block, 1024) + 80
-    integers = 2 * (depth_block + ROW_BLOCK + taps) + 16
-    sizes = rows, depth, columns, taps, product.groups, product.a_group_step, product.b_group_step
-    plan = Plan(*sizes, out_size, biased, relu, *parts, depth_block, column_block, floats, integers)
-    axes = product.a_rows, product.a_depth, product.b_depth, product.out_rows, product.taps
+    rows, depth, pool_taps = gemm.a_rows.length, gemm.a_depth.length, gemm.pool_taps.length
+    columns, width = gemm.columns, panel_width(dtype)
+    work = rows * pool_taps * (depth + 16) * gemm.groups * round_up(columns, width) / width
+    num_threads = team_for(work)
+    can_split_depth = pool_taps == 1 and not relu and rows * columns * gemm.groups == out_size
+    splits = _choose_splits(gemm, num_threads, width, can_split_depth and depth >= num_threads)
+    # Halve the depth block if a short, wide product can then read `b` in memory order, or if the
+    # terms of a row of `a` lie far apart.
+    shallow = (columns > 256 and rows <= 256) or gemm.a_depth.inner_stride >= 128
+    depth_block = depth if pool_taps > 1 else -(-depth // -(-depth // (DEPTH_BLOCK >> shallow)))
+    max_columns = max(min(PACKED_BYTES // (depth_block * dtype.itemsize), 512) // width, 1) * width
+    column_block = min(max_columns, round_up(columns, width))
+    float_scratch = round_up((depth_block + pool_taps * ROW_BLOCK + 2) * column_block, 1024) + 80
+    int_scratch = 2 * (depth_block + ROW_BLOCK + pool_taps) + 16
+    sizes = rows, depth, columns, pool_taps, gemm.groups, gemm.a_group_stride, gemm.b_group_stride
+    blocks, scratch = (depth_block, column_block), (float_scratch, int_scratch)
+    plan = Plan(*sizes, out_size, has_bias, relu, *splits, *blocks, *scratch)
+    axes = gemm.a_rows, gemm.a_depth, gemm.b_depth, gemm.out_rows, gemm.pool_taps
     arrays = *[dtype] * 4, NO_WINNERS.dtype, dtype, np.dtype(np.int64)
-    return Launch(
-        gemm_kernel.product, team, Static(int(product.lanewise)), plan, *axes, *arrays
-    ), plan
+    depthwise = Static(int(gemm.depthwise))
+    return Launch(gemm_kernel.gemm, num_threads, depthwise, plan, *axes, *arrays), plan
 
 
-def _split(product: Product, team: int, width: int, by_depth: bool) -> tuple[int, int, int]:
-    rows, depth, columns = product.a_rows.length, product.a_depth.length, product.columns
+def _choose_splits(
+    gemm: Gemm, num_threads: int, width: int, can_split_depth: bool
+) -> tuple[int, int, int]:
+    """How many ways the threads split the rows, the columns and the depth ("split-K")."""
+    rows, depth, columns = gemm.a_rows.length, gemm.a_depth.length, gemm.columns
 
-    def cycles(parts: tuple[int, int, int]) -> float:
-        """For the busiest thread: to multiply, to read both matrices, and to add up parts."""
-        m = round_up(-(-rows // parts[0]), TILE_ROWS) * product.taps.length
-        n, k = round_up(-(-columns // parts[1]), width), -(-depth // parts[2])
-        each = m * n * k / width + (m + n) * k / 3 + (parts[2] - 1) * rows * columns
-        each += n * k / 4 * (parts[1] > 1)  # half rows of `b` are read more slowly
-        return each * -(-product.groups * max(parts) // team)
+    def cycles(splits: tuple[int, int, int]) -> float:
+        """For the busiest thread: to multiply, to read both matrices, and to add partial sums."""
+        m = round_up(-(-rows // splits[0]), TILE_ROWS) * gemm.pool_taps.length
+        n, k = round_up(-(-columns // splits[1]), width), -(-depth // splits[2])
+        per_split = m * n * k / width + (m + n) * k / 3 + (splits[2] - 1) * rows * columns
+        per_split += n * k / 4 * (splits[1] > 1)  # parts of `b`'s rows are read more slowly
+        return per_split * -(-gemm.groups * max(splits) // num_threads)
 
-    return min([(1, 1, 1), (team, 1, 1), (1, team, 1), *[(1, 1, team)] * by_depth], key=cycles)
+    options = [(1, 1, 1), (num_threads, 1, 1), (1, num_threads, 1)]
+    return min(options + [(1, 1, num_threads)] * can_split_depth, key=cycles)

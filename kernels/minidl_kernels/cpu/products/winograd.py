@@ -18,9 +18,9 @@ from minidl_kernels.cpu.jit import Static, team_for
 from minidl_kernels.cpu.jit.simd import lanes_in
 from minidl_kernels.cpu.jit.target import TILE_ROWS
 from minidl_kernels.cpu.products import winograd_kernels
-from minidl_kernels.cpu.products.microkernel import MULTIPLY_ADD, panel_width, round_up
+from minidl_kernels.cpu.products.microkernel import FMA_CYCLES, panel_width, round_up
 from minidl_kernels.cpu.products.winograd_kernels import TABLES, Grid, Plan
-from minidl_kernels.cpu.products.winograd_transforms import KERNEL_SIZES, tile_sides
+from minidl_kernels.cpu.products.winograd_transforms import KERNEL_SIZES, tile_sizes
 from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Window
 
@@ -36,9 +36,9 @@ def supports(
     return plain and square and min(x_shape[3], filters) >= lanes_in(dtype)
 
 
-def can_pool(window: Window, pool: Window) -> bool:
+def can_fuse_pool(window: Window, pool: Window) -> bool:
     """Whether the pool's windows divide a tile of some size."""
-    return pool == Window(*[(pool.size[0],) * 2] * 2) and pool.size[0] in tile_sides(window.size[0])
+    return pool == Window(*[(pool.size[0],) * 2] * 2) and pool.size[0] in tile_sizes(window.size[0])
 
 
 @lru_cache(maxsize=4096)
@@ -56,13 +56,13 @@ def best_tile(
         tiles, points = batch * math.ceil(height / side) * math.ceil(width / side), side + size - 1
         transforms = (tiles * (inputs + outputs) + 0.75 * channels * outputs) * (4 + points / 1.5)
         return points**2 * (
-            round_up(tiles, TILE_ROWS) * channels * outputs * MULTIPLY_ADD + transforms
+            round_up(tiles, TILE_ROWS) * channels * outputs * FMA_CYCLES + transforms
         )
 
-    return min((cycles(side), side) for side in tile_sides(size) if side % pool == 0)
+    return min((cycles(side), side) for side in tile_sizes(size) if side % pool == 0)
 
 
-def block(
+def conv_block(
     x: Array,
     w: Array,
     bias: Array | None,
@@ -87,14 +87,14 @@ def block(
 
 
 def forward(x: Array, w: Array, bias: Array | None, window: Window, groups: int = 1) -> Array:
-    return block(x, w, bias, window, groups, False, None)[0]
+    return conv_block(x, w, bias, window, groups, False, None)[0]
 
 
 def input_grad(grad: Array, w: Array, x_shape: Shape, window: Window, groups: int = 1) -> Array:
     """A convolution of the gradient with the kernel turned round."""
     (top, left), (bottom, right), edge = window.before, window.after, window.size[0] - 1
     full = window._replace(before=(edge - top, edge - left), after=(edge - bottom, edge - right))
-    return block(grad, transposed(w), None, full, groups, False, None, flip=True)[0]
+    return conv_block(grad, transposed(w), None, full, groups, False, None, flip=True)[0]
 
 
 def weight_grad(grad: Array, x: Array, window: Window, groups: int = 1) -> Array:
@@ -106,21 +106,21 @@ def weight_grad(grad: Array, x: Array, window: Window, groups: int = 1) -> Array
 
 
 class Layout(NamedTuple):
-    team: int
+    num_threads: int
     source: Grid
     target: Grid
     plan: Plan
 
 
 def _launch(kernel: Any, layout: Layout, window: Window, x: Array, *arguments: Any) -> None:
-    team, source, target, plan = layout
+    num_threads, source, target, plan = layout
     scratch = (
-        buffers.empty((team, plan.floats), x.dtype),
-        buffers.empty((team, plan.integers), np.int64),
+        buffers.empty((num_threads, plan.float_scratch), x.dtype),
+        buffers.empty((num_threads, plan.int_scratch), np.int64),
     )
     size = window.size[0]
     kernel(
-        team,
+        num_threads,
         Static((size, source.side)),
         Static(size),
         source,
@@ -134,8 +134,8 @@ def _launch(kernel: Any, layout: Layout, window: Window, x: Array, *arguments: A
 
 def _layout(x: Array, y_shape: Shape, window: Window, most: int, pool: int = 1) -> Layout:
     _, side = best_tile(y_shape, x.shape[3], window.size[0], x.dtype, pool)
-    team = team_for((math.prod(y_shape[:3]) + 32) * x.shape[3] * y_shape[3] / 4)
-    return _plan(x.shape, y_shape, window, x.dtype, team, most, side)
+    num_threads = team_for((math.prod(y_shape[:3]) + 32) * x.shape[3] * y_shape[3] / 4)
+    return _plan(x.shape, y_shape, window, x.dtype, num_threads, most, side)
 
 
 @lru_cache(maxsize=1024)
@@ -144,7 +144,7 @@ def _plan(
     y_shape: Shape,
     window: Window,
     dtype: np.dtype[Any],
-    team: int,
+    num_threads: int,
     most: int,
     side: int,
 ) -> Layout:
@@ -155,15 +155,17 @@ def _plan(
 
     # Threads that split the tiles all transform every weight, and the other way round.
     slices = -(-points * channels * filters * dtype.itemsize // SLICE_BYTES)
-    by_filter = (slices > 1 or tiles < filters) and filters >= team * panel
-    slices, tile_parts = (round_up(slices, team), 1) if by_filter else (slices, min(team, tiles))
+    by_filter = (slices > 1 or tiles < filters) and filters >= num_threads * panel
+    slices, tile_parts = (
+        (round_up(slices, num_threads), 1) if by_filter else (slices, min(num_threads, tiles))
+    )
     columns, each = round_up(-(-filters // slices), panel), -(-tiles // tile_parts)
     most //= 2 if most == FORWARD_BLOCK and channels >= 128 else 1
     count = round_up(-(-each // -(-each // most)), TILE_ROWS)
 
     stride, rows = _spread(channels), round_up(channels, TILE_ROWS)
     steps = _spread(count * stride), _spread(rows * columns), _spread(count * columns)
-    floats = (
+    float_scratch = (
         points * sum(steps)
         + _spread(side * side * filters + panel)
         + _spread(max(channels, filters))
@@ -176,11 +178,11 @@ def _plan(
         -(-filters // columns),
         stride,
         *steps,
-        floats,
+        float_scratch,
         TABLES + count + rows + 16,
     )
     source = Grid(x_shape[1], x_shape[2], channels, *window.before, side, down, across)
-    return Layout(team, source, Grid(height, width, filters, 0, 0, side, down, across), plan)
+    return Layout(num_threads, source, Grid(height, width, filters, 0, 0, side, down, across), plan)
 
 
 def _spread(count: int) -> int:

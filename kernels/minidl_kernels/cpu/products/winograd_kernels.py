@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl_kernels.cpu.elementwise.layout import clear
+from minidl_kernels.cpu.elementwise.layout import fill_zeros
 from minidl_kernels.cpu.jit import Pointer, helper, inline, kernel, share
 from minidl_kernels.cpu.jit.simd import at, distance, lanes
 from minidl_kernels.cpu.jit.target import TILE_ROWS, TILE_VECTORS
 from minidl_kernels.cpu.products import winograd_transforms
-from minidl_kernels.cpu.products.microkernel import finish, multiply
+from minidl_kernels.cpu.products.microkernel import epilogue, multiply_panel
 
 TABLE = 64  # room for one offset per point
 TABLES = 9 * TABLE
@@ -42,14 +42,14 @@ class Plan(NamedTuple):
     input_step: int  # between points, in each of the three transformed arrays
     weight_step: int
     output_step: int
-    floats: int  # of scratch space, for each thread
-    integers: int
+    float_scratch: int  # of scratch space, for each thread
+    int_scratch: int
 
 
 @kernel
 def forward(
-    me: int,
-    team: int,
+    thread_id: int,
+    num_threads: int,
     form: Any,
     size: int,
     source: Grid,
@@ -63,8 +63,8 @@ def forward(
     pool: int,
     y: Pointer,
     winners: Pointer,
-    floats: Pointer,
-    integers: Pointer,
+    float_scratch: Pointer,
+    int_scratch: Pointer,
 ) -> None:
     n, width, channels, filters = (
         lanes(x),
@@ -74,7 +74,7 @@ def forward(
     )
     side, points, tap = target.side, (target.side + size - 1) ** 2, channels * filters
     spaces, tile_at, channel_at, blank, tables = _carve(
-        me, plan, source, target, points, floats, integers
+        thread_id, plan, source, target, points, float_scratch, int_scratch
     )
     (inputs, input_at), (weights, weight_at), (outputs, output_at) = spaces
     square = at(blank, max(channels, filters))  # one tile of results
@@ -88,14 +88,14 @@ def forward(
     _locate(x, source, np.int64(-1), side + size - 1, blank, tables)
     pooled, out_height, out_width = side // pool, target.height // pool, target.width // pool
 
-    first, last = share(me, team, plan.slices * plan.tile_parts)
+    first, last = share(thread_id, num_threads, plan.slices * plan.tile_parts)
     for item in range(first, last):
         left = item // plan.tile_parts * plan.slice
         columns = min(plan.slice, filters - left)
         for c in range(channels):
             for j in range(0, columns, n):
                 taps = at(w, c * filters + min(left + j, filters - n))
-                winograd_transforms.weights(
+                winograd_transforms.weight_transform(
                     form, taps, tap_at, _in_panel(weights, channels, c, j), weight_at
                 )
         front, back = share(item % plan.tile_parts, plan.tile_parts, plan.tiles)
@@ -114,7 +114,7 @@ def forward(
                 for j in range(0, columns, width):
                     panel = at(weights, weight_at[point] + j * channels), columns - j
                     into = at(outputs, output_at[point] + j)
-                    multiply(
+                    multiply_panel(
                         tiles,
                         channels,
                         panel,
@@ -126,7 +126,7 @@ def forward(
             for t in range(count):
                 for j in range(0, columns, n):
                     results = at(square, min(left + j, filters - n))
-                    winograd_transforms.output(
+                    winograd_transforms.output_transform(
                         form, at(outputs, t * plan.slice + j), output_at, results, square_at
                     )
                 line, px = (start + t) // target.across, (start + t) % target.across * pooled
@@ -140,7 +140,7 @@ def forward(
                             at(square, (i * side + j) * pool * filters + left),
                             (pool_at, pool * pool),
                         )
-                        finish(
+                        epilogue(
                             sums,
                             window,
                             at(bias, left),
@@ -153,8 +153,8 @@ def forward(
 
 @kernel
 def weight_grad(
-    me: int,
-    team: int,
+    thread_id: int,
+    num_threads: int,
     form: Any,
     size: int,
     source: Grid,
@@ -163,8 +163,8 @@ def weight_grad(
     x: Pointer,
     grad: Pointer,
     parts: Pointer,
-    floats: Pointer,
-    integers: Pointer,
+    float_scratch: Pointer,
+    int_scratch: Pointer,
 ) -> None:
     """At each point, (channels, tiles) times (tiles, filters), summed over the blocks of tiles."""
     n, width, channels, filters = (
@@ -175,7 +175,7 @@ def weight_grad(
     )
     side, points, tap = target.side, (target.side + size - 1) ** 2, channels * filters
     spaces, tile_at, channel_at, blank, tables = _carve(
-        me, plan, source, target, points, floats, integers
+        thread_id, plan, source, target, points, float_scratch, int_scratch
     )
     (inputs, input_at), (weights, weight_at), (outputs, output_at) = spaces
     grad_tables, tap_at = (
@@ -186,7 +186,7 @@ def weight_grad(
     _locate(grad, target, np.int64(-1), side, blank, grad_tables)
     rows = (channels + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
 
-    first, last = share(me, team, plan.slices * plan.tile_parts)
+    first, last = share(thread_id, num_threads, plan.slices * plan.tile_parts)
     for item in range(first, last):
         left, part = item // plan.tile_parts * plan.slice, item % plan.tile_parts
         columns = min(plan.slice, filters - left)
@@ -203,7 +203,7 @@ def weight_grad(
                         at(corner, min(left + j, filters - n)),
                         _in_panel(outputs, plan.block, t, j),
                     )
-                    winograd_transforms.output_grad(form, tile, pixels, packed, output_at)
+                    winograd_transforms.output_grad_transform(form, tile, pixels, packed, output_at)
             ahead = (
                 _stream(x, source, plan, start + count, 1),
                 _stream(grad, target, plan, start + count, 1),
@@ -217,22 +217,31 @@ def weight_grad(
                     onto = into, width if start > front else -1
                     if channels * columns > 8192:  # the sums themselves are the longer wait
                         soon = at(into, 2 * TILE_ROWS * width), TILE_ROWS * width // count + 1
-                    multiply(turned, count, panel, (into, width), onto, np.bool_(False), soon)
+                    multiply_panel(turned, count, panel, (into, width), onto, np.bool_(False), soon)
         for c in range(channels):
             for j in range(0, columns, n):
                 dw = at(parts, part * size * size * tap + c * filters + min(left + j, filters - n))
-                winograd_transforms.weight_grad(
+                winograd_transforms.weight_grad_transform(
                     form, _in_panel(weights, rows, c, j), weight_at, dw, tap_at
                 )
 
 
 @helper
 def _carve(
-    me: int, plan: Plan, source: Grid, target: Grid, points: int, floats: Pointer, integers: Pointer
+    thread_id: int,
+    plan: Plan,
+    source: Grid,
+    target: Grid,
+    points: int,
+    float_scratch: Pointer,
+    int_scratch: Pointer,
 ) -> Any:
     """Divide up a thread's scratch space. Each transformed array comes with its points' offsets."""
-    tables, zero = at(integers, me * plan.integers), np.int64(0)
-    inputs = at(floats, me * plan.floats), _steps(tables, points, zero, plan.input_step)
+    tables, zero = at(int_scratch, thread_id * plan.int_scratch), np.int64(0)
+    inputs = (
+        at(float_scratch, thread_id * plan.float_scratch),
+        _steps(tables, points, zero, plan.input_step),
+    )
     weights = (
         at(inputs[0], points * plan.input_step),
         _steps(at(tables, TABLE), points, zero, plan.weight_step),
@@ -242,7 +251,7 @@ def _carve(
         _steps(at(tables, 2 * TABLE), points, zero, plan.output_step),
     )
     blank = at(outputs[0], points * plan.output_step)
-    clear(blank, max(source.channels, target.channels))
+    fill_zeros(blank, max(source.channels, target.channels))
     tile_at = _steps(at(tables, TABLES), plan.block, zero, plan.stride)
     channel_at = _steps(at(tile_at, plan.block), source.channels + TILE_ROWS - 1, zero, zero + 1)
     return (inputs, weights, outputs), tile_at, channel_at, blank, at(tables, 3 * TABLE)
@@ -323,6 +332,6 @@ def _transform_inputs(
         corner, pixels = _locate(x, grid, first + t, grid.side + size - 1, blank, tables)
         for channel in range(0, grid.channels, lanes(x)):
             c = min(channel, grid.channels - lanes(x))
-            winograd_transforms.inputs(
+            winograd_transforms.input_transform(
                 form, at(corner, c), pixels, at(out[0], t * stride + c), out[1]
             )

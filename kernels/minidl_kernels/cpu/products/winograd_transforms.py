@@ -16,9 +16,9 @@ import numpy as np
 from numba.core import types
 from numba.extending import intrinsic
 
-from minidl_kernels.cpu.jit.formulas import evaluate
-from minidl_kernels.cpu.jit.llvm import Value, Vectors
-from minidl_kernels.cpu.jit.simd import emitter
+from minidl_kernels.cpu.jit.formulas import emit_program
+from minidl_kernels.cpu.jit.llvm import Value, VectorBuilder
+from minidl_kernels.cpu.jit.simd import vector_codegen
 from minidl_kernels.tracing import trace
 
 KERNEL_SIZES = range(2, 8)
@@ -27,14 +27,14 @@ POINTS = [0, 1, -1, 2, -2, 0.5, -0.5]  # and infinity; small powers of two round
 Matrix = list[list[float]]
 
 
-def tile_sides(kernel_size: int) -> range:
-    """The outputs that a tile can have on each side. Beyond eight points, rounding does harm."""
+def tile_sizes(kernel_size: int) -> range:
+    """The possible sides of an output tile. More than eight points would round too badly."""
     return range(2, len(POINTS) + 3 - kernel_size)
 
 
 @cache
-def matrices(kernel_size: int, side: int) -> dict[str, Matrix]:
-    points = POINTS[: side + kernel_size - 2]
+def matrices(kernel_size: int, tile_size: int) -> dict[str, Matrix]:
+    points = POINTS[: tile_size + kernel_size - 2]
 
     def evaluation(terms: int) -> Any:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
@@ -42,7 +42,7 @@ def matrices(kernel_size: int, side: int) -> dict[str, Matrix]:
     others = [[q for q in points if q != p] for p in points]
     scales = [math.prod(p - q for q in rest) for p, rest in zip(points, others)]
     b = [[*np.poly(rest)[::-1], 0] for rest in others] + [np.poly(points)[::-1]]
-    a, g = evaluation(side), evaluation(kernel_size) / np.array([*scales, 1])[:, None]
+    a, g = evaluation(tile_size), evaluation(kernel_size) / np.array([*scales, 1])[:, None]
     named = {"B.T": np.array(b), "G": g, "G.T": g.T, "A": a, "A.T": a.T}
     return {name: matrix.tolist() for name, matrix in named.items()}
 
@@ -62,7 +62,7 @@ def _dot(terms: list[tuple[float, Any]]) -> Any:
     return total
 
 
-def _times(matrix: Matrix, values: list[Any]) -> list[Any]:
+def _matvec(matrix: Matrix, values: list[Any]) -> list[Any]:
     """matrix @ values. The points come in pairs, p and -p, whose rows or columns share work."""
     size, rows, values = len(values), [list(row) for row in matrix], list(values)
     for j in range(1, size - 1):
@@ -85,39 +85,50 @@ def _times(matrix: Matrix, values: list[Any]) -> list[Any]:
 
 def _transform(name: str) -> Any:
     @intrinsic
-    def transform(_: Any, form: Any, source: Any, source_at: Any, out: Any, out_at: Any) -> Any:
-        """matrix @ square @ matrix.T, for a square of vectors at the offsets in a table.
+    def transform(
+        _: Any, variant: Any, source: Any, source_offsets: Any, out: Any, out_offsets: Any
+    ) -> Any:
+        """matrix @ tile @ matrix.T, for a square tile of vectors at the offsets in a table.
 
-        `form` is the static pair (kernel size, tile side).
+        `variant` is the static pair (kernel size, output tile size).
         """
-        matrix = matrices(*form.value)[name]
+        matrix = matrices(*variant.value)[name]
         m, n = len(matrix), len(matrix[0])
-        program = trace(lambda *values: _times(matrix, list(values)), n)
+        program = trace(lambda *values: _matvec(matrix, list(values)), n)
 
         def body(
-            v: Vectors, _: Value, source: Value, source_at: Value, out: Value, out_at: Value
+            v: VectorBuilder,
+            _: Value,
+            source: Value,
+            source_offsets: Value,
+            out: Value,
+            out_offsets: Value,
         ) -> None:
-            def place(start: Value, table: Value, i: int) -> Value:
+            def address(start: Value, table: Value, i: int) -> Value:
                 return v.address(start, v.builder.load(v.address(table, i)))
 
             columns = [
-                evaluate(
-                    v, program, [v.load(place(source, source_at, i * n + j)) for i in range(n)]
+                emit_program(
+                    v,
+                    program,
+                    [v.load(address(source, source_offsets, i * n + j)) for i in range(n)],
                 )
                 for j in range(n)
             ]
             for i, row in enumerate(zip(*columns)):
-                for j, value in enumerate(evaluate(v, program, row)):
-                    v.store(place(out, out_at, i * m + j), value)
+                for j, value in enumerate(emit_program(v, program, row)):
+                    v.store(address(out, out_offsets, i * m + j), value)
 
-        return types.void(form, source, source_at, out, out_at), emitter(source.dtype, body)
+        return types.void(variant, source, source_offsets, out, out_offsets), vector_codegen(
+            source.dtype, body
+        )
 
     return transform
 
 
-inputs = _transform("B.T")
-weights = _transform("G")
-output = _transform("A.T")
-# The weight gradient runs the last two backwards.
-output_grad = _transform("A")
-weight_grad = _transform("G.T")
+input_transform = _transform("B.T")
+weight_transform = _transform("G")
+output_transform = _transform("A.T")
+# The weight gradient uses the transposes of the last two.
+output_grad_transform = _transform("A")
+weight_grad_transform = _transform("G.T")
