@@ -1,8 +1,9 @@
 """Winograd convolution: transform small tiles, multiply once per point, transform back.
 
-At each point the products over all channels form an ordinary matrix product, (tiles, channels)
-times (channels, filters). A thread takes a slice of the filters and a block of tiles at a time,
-so that what one stage writes is still in the cache for the next.
+A point is one position in a transformed tile. At each point the products over all channels form an
+ordinary matrix product, (tiles, channels) times (channels, filters). A thread takes a block of
+filters and a block of tiles at a time, so that what one step writes is still in the cache for the
+next.
 """
 
 import math
@@ -19,12 +20,12 @@ from minidl_kernels.cpu.jit.simd import lanes_in
 from minidl_kernels.cpu.jit.target import TILE_ROWS
 from minidl_kernels.cpu.products import winograd_kernels
 from minidl_kernels.cpu.products.microkernel import FMA_CYCLES, panel_width, round_up
-from minidl_kernels.cpu.products.winograd_kernels import TABLES, Grid, Plan
+from minidl_kernels.cpu.products.winograd_layout import TABLES, Grid, Plan
 from minidl_kernels.cpu.products.winograd_transforms import KERNEL_SIZES, tile_sizes
 from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Window
 
-SLICE_BYTES = 10 << 20  # of transformed weights, for each thread
+FILTER_BLOCK_BYTES = 10 << 20  # of transformed weights, for each thread
 FORWARD_BLOCK, BACKWARD_BLOCK = 24, 64  # tiles at a time
 
 
@@ -52,14 +53,14 @@ def best_tile(
     batch, height, width, filters = y_shape
     inputs, outputs = (math.ceil(n / lanes_in(dtype)) for n in (channels, filters))
 
-    def cycles(side: int) -> float:
-        tiles, points = batch * math.ceil(height / side) * math.ceil(width / side), side + size - 1
-        transforms = (tiles * (inputs + outputs) + 0.75 * channels * outputs) * (4 + points / 1.5)
-        return points**2 * (
-            round_up(tiles, TILE_ROWS) * channels * outputs * FMA_CYCLES + transforms
-        )
+    def cycles(tile_size: int) -> float:
+        tiles = batch * math.ceil(height / tile_size) * math.ceil(width / tile_size)
+        side = tile_size + size - 1  # of a transformed tile
+        transforms = (tiles * (inputs + outputs) + 0.75 * channels * outputs) * (4 + side / 1.5)
+        products = round_up(tiles, TILE_ROWS) * channels * outputs * FMA_CYCLES
+        return side**2 * (products + transforms)
 
-    return min((cycles(side), side) for side in tile_sizes(size) if side % pool == 0)
+    return min((cycles(n), n) for n in tile_sizes(size) if n % pool == 0)
 
 
 def conv_block(
@@ -78,11 +79,10 @@ def conv_block(
     y = buffers.empty((batch, height // size, width // size, filters), x.dtype)
     winners = buffers.empty(y.shape, np.uint8) if pool else NO_WINNERS
     bias = np.zeros(filters, x.dtype) if bias is None else bias
-    used = batch, height // size * size, width // size * size, filters
+    computed_shape = batch, height // size * size, width // size * size, filters
     arguments = contiguous(x), contiguous(w), flip, bias, relu, size, y, winners
-    _launch(
-        winograd_kernels.forward, _layout(x, used, window, FORWARD_BLOCK, size), window, *arguments
-    )
+    layout = _layout(x, computed_shape, window, FORWARD_BLOCK, size)
+    _launch(winograd_kernels.forward, layout, window, *arguments)
     return y, winners if pool else None
 
 
@@ -91,7 +91,7 @@ def forward(x: Array, w: Array, bias: Array | None, window: Window, groups: int 
 
 
 def input_grad(grad: Array, w: Array, x_shape: Shape, window: Window, groups: int = 1) -> Array:
-    """A convolution of the gradient with the kernel turned round."""
+    """A convolution of the gradient with the kernel flipped, and channels and filters swapped."""
     (top, left), (bottom, right), edge = window.before, window.after, window.size[0] - 1
     full = window._replace(before=(edge - top, edge - left), after=(edge - bottom, edge - right))
     return conv_block(grad, transposed(w), None, full, groups, False, None, flip=True)[0]
@@ -100,42 +100,33 @@ def input_grad(grad: Array, w: Array, x_shape: Shape, window: Window, groups: in
 def weight_grad(grad: Array, x: Array, window: Window, groups: int = 1) -> Array:
     layout = _layout(x, grad.shape, window, BACKWARD_BLOCK)
     shape = (*window.size, x.shape[3], grad.shape[3])
-    parts = buffers.empty((layout.plan.tile_parts, *shape), x.dtype)
-    _launch(winograd_kernels.weight_grad, layout, window, contiguous(x), contiguous(grad), parts)
-    return parts.reshape(shape) if len(parts) == 1 else parts.sum(0)
+    partials = buffers.empty((layout.plan.tile_splits, *shape), x.dtype)
+    _launch(winograd_kernels.weight_grad, layout, window, contiguous(x), contiguous(grad), partials)
+    return partials.reshape(shape) if len(partials) == 1 else partials.sum(0)
 
 
 class Layout(NamedTuple):
     num_threads: int
-    source: Grid
-    target: Grid
+    x_grid: Grid
+    y_grid: Grid
     plan: Plan
 
 
 def _launch(kernel: Any, layout: Layout, window: Window, x: Array, *arguments: Any) -> None:
-    num_threads, source, target, plan = layout
+    num_threads, x_grid, y_grid, plan = layout
     scratch = (
         buffers.empty((num_threads, plan.float_scratch), x.dtype),
         buffers.empty((num_threads, plan.int_scratch), np.int64),
     )
     size = window.size[0]
-    kernel(
-        num_threads,
-        Static((size, source.side)),
-        Static(size),
-        source,
-        target,
-        plan,
-        x,
-        *arguments,
-        *scratch,
-    )
+    variant = Static((size, x_grid.tile_size))
+    kernel(num_threads, variant, Static(size), x_grid, y_grid, plan, x, *arguments, *scratch)
 
 
-def _layout(x: Array, y_shape: Shape, window: Window, most: int, pool: int = 1) -> Layout:
-    _, side = best_tile(y_shape, x.shape[3], window.size[0], x.dtype, pool)
+def _layout(x: Array, y_shape: Shape, window: Window, max_tiles: int, pool: int = 1) -> Layout:
+    _, tile_size = best_tile(y_shape, x.shape[3], window.size[0], x.dtype, pool)
     num_threads = team_for((math.prod(y_shape[:3]) + 32) * x.shape[3] * y_shape[3] / 4)
-    return _plan(x.shape, y_shape, window, x.dtype, num_threads, most, side)
+    return _plan(x.shape, y_shape, window, x.dtype, num_threads, max_tiles, tile_size)
 
 
 @lru_cache(maxsize=1024)
@@ -145,46 +136,53 @@ def _plan(
     window: Window,
     dtype: np.dtype[Any],
     num_threads: int,
-    most: int,
-    side: int,
+    max_tiles: int,
+    tile_size: int,
 ) -> Layout:
     (batch, height, width, filters), channels = y_shape, x_shape[3]
     panel = panel_width(dtype)
-    down, across = -(-height // side), -(-width // side)
-    tiles, points = batch * down * across, (side + window.size[0] - 1) ** 2
+    tiles_y, tiles_x = -(-height // tile_size), -(-width // tile_size)
+    tiles, points = batch * tiles_y * tiles_x, (tile_size + window.size[0] - 1) ** 2
 
-    # Threads that split the tiles all transform every weight, and the other way round.
-    slices = -(-points * channels * filters * dtype.itemsize // SLICE_BYTES)
-    by_filter = (slices > 1 or tiles < filters) and filters >= num_threads * panel
-    slices, tile_parts = (
-        (round_up(slices, num_threads), 1) if by_filter else (slices, min(num_threads, tiles))
+    # Threads that split the tiles each transform every weight. Threads that split the filters each
+    # transform every tile. So split whichever there is more of.
+    filter_blocks = -(-points * channels * filters * dtype.itemsize // FILTER_BLOCK_BYTES)
+    if (filter_blocks > 1 or tiles < filters) and filters >= num_threads * panel:
+        filter_blocks, tile_splits = round_up(filter_blocks, num_threads), 1
+    else:
+        tile_splits = min(num_threads, tiles)
+    filter_block = round_up(-(-filters // filter_blocks), panel)
+    tiles_per_split = -(-tiles // tile_splits)
+    max_tiles //= 2 if max_tiles == FORWARD_BLOCK and channels >= 128 else 1
+    tile_block = round_up(-(-tiles_per_split // -(-tiles_per_split // max_tiles)), TILE_ROWS)
+
+    stride, rows = _odd_cache_lines(channels), round_up(channels, TILE_ROWS)
+    strides = (
+        _odd_cache_lines(tile_block * stride),
+        _odd_cache_lines(rows * filter_block),
+        _odd_cache_lines(tile_block * filter_block),
     )
-    columns, each = round_up(-(-filters // slices), panel), -(-tiles // tile_parts)
-    most //= 2 if most == FORWARD_BLOCK and channels >= 128 else 1
-    count = round_up(-(-each // -(-each // most)), TILE_ROWS)
-
-    stride, rows = _spread(channels), round_up(channels, TILE_ROWS)
-    steps = _spread(count * stride), _spread(rows * columns), _spread(count * columns)
     float_scratch = (
-        points * sum(steps)
-        + _spread(side * side * filters + panel)
-        + _spread(max(channels, filters))
+        points * sum(strides)
+        + _odd_cache_lines(tile_size * tile_size * filters + panel)
+        + _odd_cache_lines(max(channels, filters))
     )
     plan = Plan(
         tiles,
-        count,
-        tile_parts,
-        columns,
-        -(-filters // columns),
+        tile_block,
+        tile_splits,
+        filter_block,
+        -(-filters // filter_block),
         stride,
-        *steps,
+        *strides,
         float_scratch,
-        TABLES + count + rows + 16,
+        TABLES + tile_block + rows + 16,
     )
-    source = Grid(x_shape[1], x_shape[2], channels, *window.before, side, down, across)
-    return Layout(num_threads, source, Grid(height, width, filters, 0, 0, side, down, across), plan)
+    x_grid = Grid(x_shape[1], x_shape[2], channels, *window.before, tile_size, tiles_y, tiles_x)
+    y_grid = Grid(height, width, filters, 0, 0, tile_size, tiles_y, tiles_x)
+    return Layout(num_threads, x_grid, y_grid, plan)
 
 
-def _spread(count: int) -> int:
-    """An odd number of cache lines, so that a column does not crowd into a few cache sets."""
+def _odd_cache_lines(count: int) -> int:
+    """Round a stride up to an odd number of cache lines, which avoids cache conflicts."""
     return (-(-count // 16) | 1) * 16

@@ -1,59 +1,51 @@
-"""The kernels behind `winograd.py`.
+"""The kernels behind `winograd.py`, each followed by its steps.
 
-Channels and filters are taken a vector at a time. The last vector steps back to fit, and so
-repeats a few of them.
+The transforms take channels and filters a vector at a time. The last vector steps back to fit, and
+so repeats a few of them. `variant` is the static pair (kernel size, output tile size).
+
+The steps are `inline`. As helpers LLVM would optimise each twice, alone and again in its kernel,
+which takes longer and here gives larger code.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl_kernels.cpu.elementwise.layout import fill_zeros
 from minidl_kernels.cpu.jit import Pointer, helper, inline, kernel, share
-from minidl_kernels.cpu.jit.simd import at, distance, lanes
+from minidl_kernels.cpu.jit.simd import at, lanes
 from minidl_kernels.cpu.jit.target import TILE_ROWS, TILE_VECTORS
-from minidl_kernels.cpu.products import winograd_transforms
 from minidl_kernels.cpu.products.microkernel import epilogue, multiply_panel
-
-TABLE = 64  # room for one offset per point
-TABLES = 9 * TABLE
-
-
-class Grid(NamedTuple):
-    """How tiles lie on a batch of images."""
-
-    height: int
-    width: int
-    channels: int
-    top: int  # padding
-    left: int
-    side: int  # from one tile to the next
-    down: int  # tiles in an image
-    across: int
-
-
-class Plan(NamedTuple):
-    tiles: int
-    block: int  # tiles at a time
-    tile_parts: int
-    slice: int  # filters at a time
-    slices: int
-    stride: int  # between the tiles of one point in the transformed input
-    input_step: int  # between points, in each of the three transformed arrays
-    weight_step: int
-    output_step: int
-    float_scratch: int  # of scratch space, for each thread
-    int_scratch: int
+from minidl_kernels.cpu.products.winograd_layout import (
+    TABLE,
+    Grid,
+    Plan,
+    Range,
+    Scratch,
+    Sizes,
+    arange,
+    locate_tile,
+    panel_address,
+    partition_scratch,
+    prefetch_part,
+    prefetch_range,
+)
+from minidl_kernels.cpu.products.winograd_transforms import (
+    input_transform,
+    output_grad_transform,
+    output_transform,
+    weight_grad_transform,
+    weight_transform,
+)
 
 
 @kernel
 def forward(
     thread_id: int,
     num_threads: int,
-    form: Any,
-    size: int,
-    source: Grid,
-    target: Grid,
+    variant: Any,
+    kernel_size: int,
+    x_grid: Grid,
+    y_grid: Grid,
     plan: Plan,
     x: Pointer,
     w: Pointer,
@@ -66,272 +58,234 @@ def forward(
     float_scratch: Pointer,
     int_scratch: Pointer,
 ) -> None:
-    n, width, channels, filters = (
-        lanes(x),
-        TILE_VECTORS * lanes(x),
-        source.channels,
-        target.channels,
-    )
-    side, points, tap = target.side, (target.side + size - 1) ** 2, channels * filters
-    spaces, tile_at, channel_at, blank, tables = _carve(
-        thread_id, plan, source, target, points, float_scratch, int_scratch
-    )
-    (inputs, input_at), (weights, weight_at), (outputs, output_at) = spaces
-    square = at(blank, max(channels, filters))  # one tile of results
-    square_at = _steps(at(tables, 2 * TABLE), side * side, np.int64(0), filters)
-    tap_at = _steps(
-        at(tables, 3 * TABLE), size * size, flip * (size * size - 1) * tap, -tap if flip else tap
-    )
-    pool_at = at(tables, 4 * TABLE)
-    for i in range(pool * pool):
-        pool_at[i] = (i // pool * side + i % pool) * filters
-    _locate(x, source, np.int64(-1), side + size - 1, blank, tables)
-    pooled, out_height, out_width = side // pool, target.height // pool, target.width // pool
+    """At each point, (tiles, channels) times (channels, filters). `flip` reverses the taps."""
+    side = y_grid.tile_size + kernel_size - 1  # of an input tile
+    n = Sizes(x_grid.channels, y_grid.channels, y_grid.tile_size, side**2)
+    s = partition_scratch(thread_id, plan, n, float_scratch, int_scratch)
+    taps, tap = kernel_size * kernel_size, n.channels * n.filters
+    tap_offsets = arange(s.free_tables, taps, flip * (taps - 1) * tap, -tap if flip else tap)
+    out = _prepare_output(y, winners, y_grid, pool, n, s)
+    locate_tile(x, x_grid, np.int64(-1), side, s.zero_pixel, s.x_tables)
 
-    first, last = share(thread_id, num_threads, plan.slices * plan.tile_parts)
+    first, last = share(thread_id, num_threads, plan.filter_blocks * plan.tile_splits)
     for item in range(first, last):
-        left = item // plan.tile_parts * plan.slice
-        columns = min(plan.slice, filters - left)
-        for c in range(channels):
-            for j in range(0, columns, n):
-                taps = at(w, c * filters + min(left + j, filters - n))
-                winograd_transforms.weight_transform(
-                    form, taps, tap_at, _in_panel(weights, channels, c, j), weight_at
-                )
-        front, back = share(item % plan.tile_parts, plan.tile_parts, plan.tiles)
-        for start in range(front, back, plan.block):
-            count = min(plan.block, back - start)
-            _transform_inputs(
-                form, size, x, source, start, count, blank, tables, spaces[0], plan.stride
-            )
-            ahead = (
-                _stream(x, source, plan, start + count, 1),
-                _stream(y, target, plan, start, pool * pool),
-            )
-            for point in range(points):
-                tiles = at(inputs, input_at[point]), tile_at, count, channel_at
-                soon = _piece(ahead[point % 2], point // 2, points // 2, count * channels)
-                for j in range(0, columns, width):
-                    panel = at(weights, weight_at[point] + j * channels), columns - j
-                    into = at(outputs, output_at[point] + j)
-                    multiply_panel(
-                        tiles,
-                        channels,
-                        panel,
-                        (into, plan.slice),
-                        (into, np.int64(-1)),
-                        np.bool_(False),
-                        soon,
-                    )
-            for t in range(count):
-                for j in range(0, columns, n):
-                    results = at(square, min(left + j, filters - n))
-                    winograd_transforms.output_transform(
-                        form, at(outputs, t * plan.slice + j), output_at, results, square_at
-                    )
-                line, px = (start + t) // target.across, (start + t) % target.across * pooled
-                image, py = line // target.down, line % target.down * pooled
-                for i in range(min(pooled, out_height - py)):
-                    for j in range(min(pooled, out_width - px)):
-                        pixel = (
-                            (image * out_height + py + i) * out_width + px + j
-                        ) * filters + left
-                        sums, window = (
-                            at(square, (i * side + j) * pool * filters + left),
-                            (pool_at, pool * pool),
-                        )
-                        epilogue(
-                            sums,
-                            window,
-                            at(bias, left),
-                            relu == 1,
-                            at(y, pixel),
-                            at(winners, pixel),
-                            columns,
-                        )
+        filters = _block(item // plan.tile_splits * plan.filter_block, plan.filter_block, n.filters)
+        _transform_weights(variant, w, tap_offsets, filters, n, s)
+        start, stop = share(item % plan.tile_splits, plan.tile_splits, plan.tiles)
+        for tile in range(start, stop, plan.tile_block):
+            tiles = _block(tile, plan.tile_block, stop)
+            _transform_inputs(variant, kernel_size, x, x_grid, tiles, plan.tile_stride, s)
+            next_x = prefetch_range(x, x_grid, plan, tile + tiles.length, np.int64(1))
+            next_y = prefetch_range(y, y_grid, plan, tile, pool * pool)
+            _multiply_by_weights(plan, tiles, filters, (next_x, next_y), n, s)
+            for t in range(tiles.length):
+                _transform_output(variant, t * plan.filter_block, filters, out, n, s)
+                _store_tile(tile + t, y_grid, filters, bias, relu, out, n)
+
+
+class Output(NamedTuple):
+    """Where results go: into a buffer of one tile, and from there, pooled, into `y`."""
+
+    tile: Pointer
+    pixel_offsets: Pointer  # in that buffer
+    pool_offsets: Pointer  # of a pooling window's taps, in that buffer
+    pool: int  # the window's side, or 1 without a pool
+    tile_size: int  # this and the rest are as after pooling
+    height: int
+    width: int
+    y: Pointer
+    winners: Pointer
+
+
+@inline
+def _prepare_output(
+    y: Pointer, winners: Pointer, grid: Grid, pool: int, n: Sizes, s: Scratch
+) -> Output:
+    tile = at(s.zero_pixel, max(n.channels, n.filters))
+    pixel_offsets, pool_offsets = at(s.free_tables, TABLE), at(s.free_tables, 2 * TABLE)
+    arange(pixel_offsets, n.tile_size * n.tile_size, np.int64(0), n.filters)
+    for i in range(pool * pool):
+        pool_offsets[i] = (i // pool * n.tile_size + i % pool) * n.filters
+    tile_size, height, width = n.tile_size // pool, grid.height // pool, grid.width // pool
+    return Output(tile, pixel_offsets, pool_offsets, pool, tile_size, height, width, y, winners)
+
+
+@helper
+def _block(start: int, length: int, stop: int) -> Range:
+    return Range(start, min(length, stop - start))
+
+
+@inline
+def _transform_weights(
+    variant: Any, w: Pointer, tap_offsets: Pointer, filters: Range, n: Sizes, s: Scratch
+) -> None:
+    """G @ w @ G.T for every channel of a block of filters, packed into panels."""
+    for c in range(n.channels):
+        for j in range(0, filters.length, lanes(w)):
+            taps = at(w, c * n.filters + min(filters.start + j, n.filters - lanes(w)))
+            packed = panel_address(s.weights.data, n.channels, c, j)
+            weight_transform(variant, taps, tap_offsets, packed, s.weights.offsets)
+
+
+@inline
+def _transform_inputs(
+    variant: Any, kernel_size: int, x: Pointer, grid: Grid, tiles: Range, stride: int, s: Scratch
+) -> None:
+    """B.T @ x @ B for every channel of a block of tiles."""
+    for t in range(tiles.length):
+        side = grid.tile_size + kernel_size - 1
+        corner, pixels = locate_tile(x, grid, tiles.start + t, side, s.zero_pixel, s.x_tables)
+        for channel in range(0, grid.channels, lanes(x)):
+            c = min(channel, grid.channels - lanes(x))
+            out = at(s.inputs.data, t * stride + c)
+            input_transform(variant, at(corner, c), pixels, out, s.inputs.offsets)
+
+
+@inline
+def _multiply_by_weights(
+    plan: Plan, tiles: Range, filters: Range, ranges: Any, n: Sizes, s: Scratch
+) -> None:
+    """outputs = inputs @ weights at each point. The points take turns to prefetch two `ranges`."""
+    width, work = TILE_VECTORS * lanes(s.inputs.data), tiles.length * n.channels
+    for point in range(n.points):
+        inputs = at(s.inputs.data, s.inputs.offsets[point])
+        left = inputs, s.tile_offsets, tiles.length, s.channel_offsets
+        upcoming = prefetch_part(ranges[point % 2], point // 2, n.points // 2, work)
+        for j in range(0, filters.length, width):
+            panel = at(s.weights.data, s.weights.offsets[point] + j * n.channels)
+            sums = at(s.outputs.data, s.outputs.offsets[point] + j)
+            right = panel, filters.length - j
+            result, zeros = (sums, plan.filter_block), (sums, np.int64(-1))
+            multiply_panel(left, n.channels, right, result, zeros, np.bool_(False), upcoming)
+
+
+@inline
+def _transform_output(
+    variant: Any, row_offset: int, filters: Range, out: Output, n: Sizes, s: Scratch
+) -> None:
+    """A.T @ outputs @ A for one tile, into the tile buffer."""
+    for j in range(0, filters.length, lanes(out.y)):
+        sums = at(s.outputs.data, row_offset + j)
+        pixels = at(out.tile, min(filters.start + j, n.filters - lanes(out.y)))
+        output_transform(variant, sums, s.outputs.offsets, pixels, out.pixel_offsets)
+
+
+@inline
+def _store_tile(
+    tile: int, grid: Grid, filters: Range, bias: Pointer, relu: int, out: Output, n: Sizes
+) -> None:
+    """Pool the tile buffer, add the bias, apply ReLU, and write what lies inside the image."""
+    row, left = tile // grid.tiles_x, tile % grid.tiles_x * out.tile_size
+    image, top = row // grid.tiles_y, row % grid.tiles_y * out.tile_size
+    pool_taps, bias = (out.pool_offsets, out.pool * out.pool), at(bias, filters.start)
+    for i in range(min(out.tile_size, out.height - top)):
+        for j in range(min(out.tile_size, out.width - left)):
+            pixel = (image * out.height + top + i) * out.width + left + j
+            offset = pixel * n.filters + filters.start
+            sums = at(out.tile, (i * n.tile_size + j) * out.pool * n.filters + filters.start)
+            y, winners = at(out.y, offset), at(out.winners, offset)
+            epilogue(sums, pool_taps, bias, relu == 1, y, winners, filters.length)
 
 
 @kernel
 def weight_grad(
     thread_id: int,
     num_threads: int,
-    form: Any,
-    size: int,
-    source: Grid,
-    target: Grid,
+    variant: Any,
+    kernel_size: int,
+    x_grid: Grid,
+    y_grid: Grid,
     plan: Plan,
     x: Pointer,
     grad: Pointer,
-    parts: Pointer,
+    partials: Pointer,
     float_scratch: Pointer,
     int_scratch: Pointer,
 ) -> None:
-    """At each point, (channels, tiles) times (tiles, filters), summed over the blocks of tiles."""
-    n, width, channels, filters = (
-        lanes(x),
-        TILE_VECTORS * lanes(x),
-        source.channels,
-        target.channels,
-    )
-    side, points, tap = target.side, (target.side + size - 1) ** 2, channels * filters
-    spaces, tile_at, channel_at, blank, tables = _carve(
-        thread_id, plan, source, target, points, float_scratch, int_scratch
-    )
-    (inputs, input_at), (weights, weight_at), (outputs, output_at) = spaces
-    grad_tables, tap_at = (
-        at(tables, 2 * TABLE),
-        _steps(at(tables, 4 * TABLE), size * size, np.int64(0), tap),
-    )
-    _locate(x, source, np.int64(-1), side + size - 1, blank, tables)
-    _locate(grad, target, np.int64(-1), side, blank, grad_tables)
-    rows = (channels + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
+    """At each point, (channels, tiles) times (tiles, filters), summed over the blocks of tiles.
 
-    first, last = share(thread_id, num_threads, plan.slices * plan.tile_parts)
+    Each split of the tiles writes a gradient of its own into `partials`, for the caller to add up.
+    """
+    side = y_grid.tile_size + kernel_size - 1  # of an input tile
+    n = Sizes(x_grid.channels, y_grid.channels, y_grid.tile_size, side**2)
+    s = partition_scratch(thread_id, plan, n, float_scratch, int_scratch)
+    taps, tap = kernel_size * kernel_size, n.channels * n.filters
+    tap_offsets = arange(at(s.free_tables, 2 * TABLE), taps, np.int64(0), tap)
+    locate_tile(x, x_grid, np.int64(-1), side, s.zero_pixel, s.x_tables)
+    locate_tile(grad, y_grid, np.int64(-1), n.tile_size, s.zero_pixel, s.free_tables)
+    rows = (n.channels + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS  # of a matrix of `s.weights`
+
+    first, last = share(thread_id, num_threads, plan.filter_blocks * plan.tile_splits)
     for item in range(first, last):
-        left, part = item // plan.tile_parts * plan.slice, item % plan.tile_parts
-        columns = min(plan.slice, filters - left)
-        front, back = share(part, plan.tile_parts, plan.tiles)
-        for start in range(front, back, plan.block):
-            count = min(plan.block, back - start)
-            _transform_inputs(
-                form, size, x, source, start, count, blank, tables, spaces[0], plan.stride
-            )
-            for t in range(count):
-                corner, pixels = _locate(grad, target, start + t, side, blank, grad_tables)
-                for j in range(0, columns, n):
-                    tile, packed = (
-                        at(corner, min(left + j, filters - n)),
-                        _in_panel(outputs, plan.block, t, j),
-                    )
-                    winograd_transforms.output_grad_transform(form, tile, pixels, packed, output_at)
-            ahead = (
-                _stream(x, source, plan, start + count, 1),
-                _stream(grad, target, plan, start + count, 1),
-            )
-            for point in range(points):
-                turned = at(inputs, input_at[point]), channel_at, channels, tile_at
-                soon = _piece(ahead[point % 2], point // 2, points // 2, count * channels)
-                for j in range(0, columns, width):
-                    panel = at(outputs, output_at[point] + j * plan.block), columns - j
-                    into = at(weights, weight_at[point] + j * rows)
-                    onto = into, width if start > front else -1
-                    if channels * columns > 8192:  # the sums themselves are the longer wait
-                        soon = at(into, 2 * TILE_ROWS * width), TILE_ROWS * width // count + 1
-                    multiply_panel(turned, count, panel, (into, width), onto, np.bool_(False), soon)
-        for c in range(channels):
-            for j in range(0, columns, n):
-                dw = at(parts, part * size * size * tap + c * filters + min(left + j, filters - n))
-                winograd_transforms.weight_grad_transform(
-                    form, _in_panel(weights, rows, c, j), weight_at, dw, tap_at
-                )
-
-
-@helper
-def _carve(
-    thread_id: int,
-    plan: Plan,
-    source: Grid,
-    target: Grid,
-    points: int,
-    float_scratch: Pointer,
-    int_scratch: Pointer,
-) -> Any:
-    """Divide up a thread's scratch space. Each transformed array comes with its points' offsets."""
-    tables, zero = at(int_scratch, thread_id * plan.int_scratch), np.int64(0)
-    inputs = (
-        at(float_scratch, thread_id * plan.float_scratch),
-        _steps(tables, points, zero, plan.input_step),
-    )
-    weights = (
-        at(inputs[0], points * plan.input_step),
-        _steps(at(tables, TABLE), points, zero, plan.weight_step),
-    )
-    outputs = (
-        at(weights[0], points * plan.weight_step),
-        _steps(at(tables, 2 * TABLE), points, zero, plan.output_step),
-    )
-    blank = at(outputs[0], points * plan.output_step)
-    fill_zeros(blank, max(source.channels, target.channels))
-    tile_at = _steps(at(tables, TABLES), plan.block, zero, plan.stride)
-    channel_at = _steps(at(tile_at, plan.block), source.channels + TILE_ROWS - 1, zero, zero + 1)
-    return (inputs, weights, outputs), tile_at, channel_at, blank, at(tables, 3 * TABLE)
-
-
-@helper
-def _steps(table: Pointer, count: int, first: int, step: int) -> Pointer:
-    for i in range(count):
-        table[i] = first + i * step
-    return table
+        filters = _block(item // plan.tile_splits * plan.filter_block, plan.filter_block, n.filters)
+        split = item % plan.tile_splits
+        start, stop = share(split, plan.tile_splits, plan.tiles)
+        for tile in range(start, stop, plan.tile_block):
+            tiles = _block(tile, plan.tile_block, stop)
+            _transform_inputs(variant, kernel_size, x, x_grid, tiles, plan.tile_stride, s)
+            _transform_output_grads(variant, grad, y_grid, plan, tiles, filters, n, s)
+            next_x = prefetch_range(x, x_grid, plan, tile + tiles.length, np.int64(1))
+            next_grad = prefetch_range(grad, y_grid, plan, tile + tiles.length, np.int64(1))
+            _multiply_by_grads(plan, tiles, filters, rows, tile > start, (next_x, next_grad), n, s)
+        dw = at(partials, split * taps * tap)
+        _transform_weight_grads(variant, dw, tap_offsets, filters, rows, n, s)
 
 
 @inline
-def _stream(
-    images: Pointer, grid: Grid, plan: Plan, first: int, shrink: int
-) -> tuple[Pointer, int]:
-    """Roughly the memory that a block will touch, a row of tiles on from tile `first`.
-
-    The products wait for no memory, so they fetch it for the transforms, which would.
-    """
-    image, tiles = grid.height * grid.width * grid.channels // shrink, grid.down * grid.across
-    first += grid.across * 3 // 2
-    if first + 2 * plan.block > plan.tiles:  # past the array, each try would search the page tables
-        return images, 0
-    return at(images, first * image // tiles), plan.block * image // tiles
-
-
-@helper
-def _piece(stream: Any, piece: int, pieces: int, work: int) -> tuple[Pointer, int]:
-    """Where a piece of a stream starts, and the pace that covers it during one panel's `work`."""
-    length = stream[1] // pieces
-    return at(stream[0], piece * length), (length * TILE_ROWS + work - 1) // work
-
-
-@helper
-def _in_panel(packed: Pointer, rows: int, row: int, column: int) -> Pointer:
-    width = TILE_VECTORS * lanes(packed)
-    return at(packed, (column // width * rows + row) * width + column % width)
-
-
-@helper
-def _locate(
-    images: Pointer, grid: Grid, tile: int, side: int, blank: Pointer, tables: Pointer
-) -> tuple[Pointer, Pointer]:
-    """A tile's corner, and the offsets of its pixels. Those outside the image point at `blank`.
-
-    Tiles inside the image all share the first of two tables, which a call for tile -1 fills.
-    """
-    line, column = tile // grid.across, tile % grid.across
-    top, left = line % grid.down * grid.side - grid.top, column * grid.side - grid.left
-    corner = at(
-        images, ((line // grid.down * grid.height + top) * grid.width + left) * grid.channels
-    )
-    if tile >= 0 and 0 <= top <= grid.height - side and 0 <= left <= grid.width - side:
-        return corner, tables
-    for i in range(side):
-        for j in range(side):
-            tables[i * side + j] = offset = (i * grid.width + j) * grid.channels
-            inside = (0 <= top + i < grid.height) & (0 <= left + j < grid.width)
-            tables[TABLE + i * side + j] = offset if inside else distance(corner, blank)
-    return corner, at(tables, TABLE)
-
-
-@inline
-def _transform_inputs(
-    form: Any,
-    size: int,
-    x: Pointer,
+def _transform_output_grads(
+    variant: Any,
+    grad: Pointer,
     grid: Grid,
-    first: int,
-    count: int,
-    blank: Pointer,
-    tables: Pointer,
-    out: Any,
-    stride: int,
+    plan: Plan,
+    tiles: Range,
+    filters: Range,
+    n: Sizes,
+    s: Scratch,
 ) -> None:
-    for t in range(count):
-        corner, pixels = _locate(x, grid, first + t, grid.side + size - 1, blank, tables)
-        for channel in range(0, grid.channels, lanes(x)):
-            c = min(channel, grid.channels - lanes(x))
-            winograd_transforms.input_transform(
-                form, at(corner, c), pixels, at(out[0], t * stride + c), out[1]
-            )
+    """A @ grad @ A.T for a block of tiles and of filters, packed into panels."""
+    for t in range(tiles.length):
+        tile = tiles.start + t
+        corner, pixels = locate_tile(grad, grid, tile, n.tile_size, s.zero_pixel, s.free_tables)
+        for j in range(0, filters.length, lanes(grad)):
+            source = at(corner, min(filters.start + j, n.filters - lanes(grad)))
+            packed = panel_address(s.outputs.data, plan.tile_block, t, j)
+            output_grad_transform(variant, source, pixels, packed, s.outputs.offsets)
+
+
+@inline
+def _multiply_by_grads(
+    plan: Plan,
+    tiles: Range,
+    filters: Range,
+    rows: int,
+    accumulate: bool,
+    ranges: Any,
+    n: Sizes,
+    s: Scratch,
+) -> None:
+    """weights (+)= inputs.T @ outputs at each point, prefetching as the forward products do."""
+    width, work = TILE_VECTORS * lanes(s.inputs.data), tiles.length * n.channels
+    for point in range(n.points):
+        inputs = at(s.inputs.data, s.inputs.offsets[point])
+        left = inputs, s.channel_offsets, n.channels, s.tile_offsets  # swapped tables transpose it
+        upcoming = prefetch_part(ranges[point % 2], point // 2, n.points // 2, work)
+        for j in range(0, filters.length, width):
+            panel = at(s.outputs.data, s.outputs.offsets[point] + j * plan.tile_block)
+            sums = at(s.weights.data, s.weights.offsets[point] + j * rows)
+            right, result = (panel, filters.length - j), (sums, width)
+            addend = sums, width if accumulate else -1
+            if n.channels * filters.length > 8192:  # the sums outgrow the cache: prefetch them
+                upcoming = at(sums, 2 * TILE_ROWS * width), TILE_ROWS * width // tiles.length + 1
+            multiply_panel(left, tiles.length, right, result, addend, np.bool_(False), upcoming)
+
+
+@inline
+def _transform_weight_grads(
+    variant: Any, dw: Pointer, tap_offsets: Pointer, filters: Range, rows: int, n: Sizes, s: Scratch
+) -> None:
+    """G.T @ weights @ G for every channel of a block of filters."""
+    for c in range(n.channels):
+        for j in range(0, filters.length, lanes(dw)):
+            taps = at(dw, c * n.filters + min(filters.start + j, n.filters - lanes(dw)))
+            packed = panel_address(s.weights.data, rows, c, j)
+            weight_grad_transform(variant, packed, s.weights.offsets, taps, tap_offsets)
