@@ -99,9 +99,8 @@ class Im2colBackend(ReferenceBackend):
         algorithm = self.algorithm("forward", x.shape, w.shape[3], window, groups, x.dtype)
         fused_pool = pool if pool and algorithm.can_fuse_pool(window, pool) else None
         relu = fused_pool is pool and activation is not None and activation.name == "relu"
-        y, winners = algorithm.conv_block(
-            x, w, _contiguous_or_none(bias), window, groups, relu, fused_pool
-        )
+        bias = _contiguous_or_none(bias)
+        y, winners = algorithm.conv_block(x, w, bias, window, groups, relu, fused_pool)
         if pool and not fused_pool:
             y, winners = self.max_pool(y, pool)
         return self.map(activation.forward, y) if activation and not relu else y, winners

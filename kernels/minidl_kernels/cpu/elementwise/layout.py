@@ -64,15 +64,8 @@ def padded(x: Array, before: Pair, after: Pair) -> Array:
     shape = (batch, before[0] + height + after[0], before[1] + width + after[1], channels)
     out = buffers.empty(shape, x.dtype)
     row_sizes = height, width * channels, shape[1], shape[2] * channels
-    _pad(
-        team_for(out.size / 2),
-        contiguous(x),
-        out,
-        batch,
-        *row_sizes,
-        before[0],
-        before[1] * channels,
-    )
+    top, left = before[0], before[1] * channels
+    _pad(team_for(out.size / 2), contiguous(x), out, batch, *row_sizes, top, left)
     return out
 
 

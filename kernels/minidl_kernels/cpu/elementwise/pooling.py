@@ -13,7 +13,7 @@ from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Window
 
 # A max-pool's `winners` are its argmax: the tap of each window that held the maximum.
-NO_WINNERS = np.empty(0, np.uint8)  # for a kernel's `winners`, when there is no max-pool
+NO_WINNERS = np.empty(0, np.uint8)  # passed to a kernel when there is no max-pool
 
 
 class Sizes(NamedTuple):

@@ -101,11 +101,8 @@ def _skinny_axpy(
                 f1, f2, f3 = (factors[1], factors[2], factors[3]) if unrolled else (f0, f0, f0)
                 for j in range(0, columns, lanes(a)):
                     remaining = columns - j
-                    total = axpy(
-                        f0,
-                        load_vector(a, source, j, remaining),
-                        load_vector(a, target, j, remaining),
-                    )
+                    vector = load_vector(a, source, j, remaining)
+                    total = axpy(f0, vector, load_vector(a, target, j, remaining))
                     if unrolled:
                         total = axpy(f1, load_vector(a, source, columns + j, remaining), total)
                         total = axpy(f2, load_vector(a, source, 2 * columns + j, remaining), total)
