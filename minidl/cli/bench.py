@@ -92,7 +92,7 @@ def chosen_rungs(args: argparse.Namespace) -> dict[str, ladder.Rung]:
     if args.kernel and "forward" not in args.passes:
         raise ValueError("a --kernel is a forward pass: add forward to --passes")
     rungs = {name: offered[name] for name in args.rungs or offered}
-    return rungs | {target: ladder.users_rung(target, backend) for target in args.kernel}
+    return rungs | {target: ladder.custom_rung(target, backend) for target in args.kernel}
 
 
 def cells(row: dict[str, Any]) -> str:
@@ -146,7 +146,7 @@ def print_tables(args: argparse.Namespace) -> tuple[roofline.Limits, list[dict[s
         about = asdict(problem) | {"layers": layers, "flops": problem.flops, "bytes": problem.bytes}
         for which in args.passes:
             print(f"\n{which:{width}}{aligned(*COLUMNS)}")
-            for result in measure.climb(problem, which, rungs, backend, seconds):
+            for result in measure.measure_rungs(problem, which, rungs, backend, seconds):
                 share = result.gflops and result.gflops / limits.gflops
                 rows.append(about | {"pass": which} | asdict(result) | {"share_of_peak": share})
                 print(f"  {printable(result.rung):{width - 2}}{cells(rows[-1])}", flush=True)

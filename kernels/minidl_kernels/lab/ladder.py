@@ -1,4 +1,6 @@
-"""The rungs. Each takes a problem and its arrays, and gives a call for each pass that it has.
+"""The ladder: ways to convolve, from naive to fast. Each way is a rung.
+
+A rung takes a problem and its arrays, and gives a call for each pass that it has.
 
 Every call does the whole job: it packs the weights as it needs them and allocates its result.
 """
@@ -24,31 +26,32 @@ Calls = dict[str, Callable[[], Any]]
 Rung = Callable[[Problem, Arrays], Calls]  # raises NotImplementedError for a shape it cannot do
 
 
-def calls(problem: Problem, arrays: Arrays, *kernels: Callable[..., Array]) -> Calls:
+def bind_passes(problem: Problem, arrays: Arrays, *kernels: Callable[..., Array]) -> Calls:
     """Bind three kernels that have the back ends' signatures."""
     (x, w, grad), geometry = arrays, (problem.window, problem.groups)
     operands = (x, w, None), (grad, w, x.shape), (grad, x)
     return {
-        name: partial(k, *given, *geometry) for name, k, given in zip(PASSES, kernels, operands)
+        name: partial(k, *arguments, *geometry)
+        for name, k, arguments in zip(PASSES, kernels, operands)
     }
 
 
 def of_backend(name: str, problem: Problem, arrays: Arrays) -> Calls:
     backend = get_backend(name)
     kernels = backend.conv2d, backend.conv2d_input_grad, backend.conv2d_weight_grad
-    return calls(problem, arrays, *kernels)
+    return bind_passes(problem, arrays, *kernels)
 
 
 def naive_loops(problem: Problem, arrays: Arrays) -> Calls:
     from minidl_kernels.lab import naive
 
-    return calls(problem, arrays, naive.forward, naive.input_grad, naive.weight_grad)
+    return bind_passes(problem, arrays, naive.forward, naive.input_grad, naive.weight_grad)
 
 
 def explicit_im2col(
-    matmul: Callable[..., Array], copier: Any, problem: Problem, arrays: Arrays
+    matmul: Callable[..., Array], transforms: Any, problem: Problem, arrays: Arrays
 ) -> Calls:
-    """The reference's method, with this product and `copier`'s im2col and col2im."""
+    """Write out the im2col matrix and multiply it. `transforms` provides im2col and col2im."""
     window, groups = problem.window, problem.groups
     x, w, grad = arrays
     part_shape = (*x.shape[:3], w.shape[2])
@@ -60,20 +63,20 @@ def explicit_im2col(
         return parts(array.reshape(-1, array.shape[-1]))
 
     def joined(results: list[Array], like: Array) -> Array:
-        whole: Array = np.concatenate(results, axis=-1) if groups > 1 else results[0]
-        return whole.reshape(like.shape)
+        result: Array = np.concatenate(results, axis=-1) if groups > 1 else results[0]
+        return result.reshape(like.shape)
 
     def forward() -> Array:
         pairs = zip(parts(x), matrices(w))
-        return joined([matmul(copier.im2col(p, window), f) for p, f in pairs], grad)
+        return joined([matmul(transforms.im2col(p, window), f) for p, f in pairs], grad)
 
     def input_grad() -> Array:
         patches = (matmul(dy, f.T) for dy, f in zip(matrices(grad), matrices(w)))
-        return joined([copier.col2im(columns, part_shape, window) for columns in patches], x)
+        return joined([transforms.col2im(columns, part_shape, window) for columns in patches], x)
 
     def weight_grad() -> Array:
         pairs = zip(parts(x), matrices(grad))
-        return joined([matmul(copier.im2col(p, window).T, dy) for p, dy in pairs], w)
+        return joined([matmul(transforms.im2col(p, window).T, dy) for p, dy in pairs], w)
 
     return dict(zip(PASSES, (forward, input_grad, weight_grad)))
 
@@ -87,13 +90,8 @@ def numba_im2col(problem: Problem, arrays: Arrays) -> Calls:
 def with_implicit_im2col(problem: Problem, arrays: Arrays) -> Calls:
     from minidl_kernels.cpu.products import implicit_im2col
 
-    return calls(
-        problem,
-        arrays,
-        implicit_im2col.forward,
-        implicit_im2col.input_grad,
-        implicit_im2col.weight_grad,
-    )
+    kernels = implicit_im2col.forward, implicit_im2col.input_grad, implicit_im2col.weight_grad
+    return bind_passes(problem, arrays, *kernels)
 
 
 def with_winograd(problem: Problem, arrays: Arrays) -> Calls:
@@ -103,7 +101,7 @@ def with_winograd(problem: Problem, arrays: Arrays) -> Calls:
         problem.x_shape, problem.filters, problem.window, problem.groups, arrays.x.dtype
     ):
         raise NotImplementedError("not for this shape")
-    return calls(problem, arrays, winograd.forward, winograd.input_grad, winograd.weight_grad)
+    return bind_passes(problem, arrays, winograd.forward, winograd.input_grad, winograd.weight_grad)
 
 
 def pytorch(problem: Problem, arrays: Arrays) -> Calls:
@@ -118,8 +116,8 @@ def pytorch(problem: Problem, arrays: Arrays) -> Calls:
     geometry = [[n, n] for n in (problem.stride, problem.padding, problem.dilation)]
 
     def gradient(which: int) -> Any:
-        wanted = [which == 0, which == 1, False]
-        options = *geometry, False, [0, 0], problem.groups, wanted
+        output_mask = [which == 0, which == 1, False]
+        options = *geometry, False, [0, 0], problem.groups, output_mask
         return torch.ops.aten.convolution_backward(grad, x, w, None, *options)[which]
 
     def forward() -> Any:
@@ -149,7 +147,7 @@ def rungs(backend: Backend) -> dict[str, Rung]:
     return ladder | {"torch": pytorch} if find_spec("torch") else ladder
 
 
-def users_rung(target: str, backend: Backend) -> Rung:
+def custom_rung(target: str, backend: Backend) -> Rung:
     """From "FILE.py:FUNCTION", which is `conv(x, w, *, stride, padding, dilation, groups)`."""
     file, _, name = target.rpartition(":")
     if not file or not name.isidentifier():

@@ -16,8 +16,8 @@ from minidl_kernels.lab.ladder import Rung, of_backend, on_host
 from minidl_kernels.lab.problem import Arrays, Problem
 
 TOLERANCE, TF32_TOLERANCE = 1e-4, 1e-3  # relative to the reference in float64
-LEAST_RUNS = 3
-SETTLE = 0.2  # seconds. BLAS's threads, which checking a result wakes, spin before they sleep
+MIN_RUNS = 3
+SETTLE_SECONDS = 0.2  # checking a result wakes BLAS's threads, which spin before they sleep
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,10 @@ def scratch_bytes(call: Callable[[], Any]) -> int | None:
 
 
 def times_of(call: Callable[[], Any], backend: Backend, seconds: float) -> list[float]:
-    time.sleep(SETTLE if seconds else 0)
+    time.sleep(SETTLE_SECONDS if seconds else 0)
     times: list[float] = []
     deadline = time.perf_counter() + seconds
-    while len(times) < LEAST_RUNS or time.perf_counter() < deadline:
+    while len(times) < MIN_RUNS or time.perf_counter() < deadline:
         times.append(backend.seconds(call))
     return times
 
@@ -76,10 +76,10 @@ class WrongAnswer(Exception):
     pass
 
 
-def draw_trial(problem: Problem, which: str, seed: int) -> Trial:
-    arrays = problem.draw(seed)
+def random_trial(problem: Problem, pass_name: str, seed: int) -> Trial:
+    arrays = problem.random_arrays(seed)
     exact = Arrays(*(array.astype(np.float64) for array in arrays))
-    return Trial(arrays, of_backend("reference", problem, exact)[which]())
+    return Trial(arrays, of_backend("reference", problem, exact)[pass_name]())
 
 
 def checked_error(result: Any, expected: Array, backend: Backend, when: str = "") -> float:
@@ -98,15 +98,15 @@ def measure(
     name: str,
     rung: Rung,
     problem: Problem,
-    which: str,
+    pass_name: str,
     trials: list[Trial],
     backend: Backend,
     seconds: float,
 ) -> Result | None:
-    """None if the rung lacks the pass `which`."""
+    """None if the rung lacks this pass."""
     # Each rung gets copies, so that one which writes to its inputs spoils nothing for the next.
     arrays = Arrays(*(backend.upload(array, np.float32) for array in trials[0].arrays))
-    if (call := rung(problem, arrays).get(which)) is None:
+    if (call := rung(problem, arrays).get(pass_name)) is None:
         return None
     outputs = []
     first = backend.seconds(lambda: outputs.append(call()))
@@ -115,21 +115,21 @@ def measure(
     # New values in the same arrays expose a kernel that keeps an answer, or its packed weights.
     for array, values in zip(arrays, trials[1].arrays):
         backend.overwrite(array, values)
-    again = rung(problem, arrays)[which]()
+    again = rung(problem, arrays)[pass_name]()
     checked_error(again, trials[1].expected, backend, ", once its inputs changed")
     low, median, high = map(float, np.percentile(times, [25, 50, 75]))
     timing = max(first - median, 0), median, (high - low) / median, len(times)
     return Result(name, "ok", "", error, *timing, problem.flops / median / 1e9, scratch)
 
 
-def climb(
-    problem: Problem, which: str, rungs: dict[str, Rung], backend: Backend, seconds: float
+def measure_rungs(
+    problem: Problem, pass_name: str, rungs: dict[str, Rung], backend: Backend, seconds: float
 ) -> Iterator[Result]:
-    """Each rung's result for the pass `which`."""
-    trials = [draw_trial(problem, which, seed) for seed in (0, 1)]
+    """Each rung's result for one pass."""
+    trials = [random_trial(problem, pass_name, seed) for seed in (0, 1)]
     for name, rung in rungs.items():
         try:
-            if result := measure(name, rung, problem, which, trials, backend, seconds):
+            if result := measure(name, rung, problem, pass_name, trials, backend, seconds):
                 yield result
         except WrongAnswer as error:
             yield Result(name, "wrong", str(error))

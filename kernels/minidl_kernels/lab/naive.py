@@ -30,7 +30,7 @@ def axes_of(window: Window) -> list[Axis]:
 def _loops(
     thread_id: int,
     num_threads: int,
-    wanted: int,
+    direction: int,
     inputs: Images,
     outputs: Images,
     rows: Axis,
@@ -40,20 +40,22 @@ def _loops(
     w: Pointer,
     y: Pointer,
 ) -> None:
-    """Visit every (input, weight, output) that meet. Each pass adds up a different one of them."""
+    """Visit every term y += x * w. The three passes differ only in which array they add to."""
     depth, filters = inputs.channels // groups, outputs.channels
     # No two threads may add to one element.
     first_n, stop_n = (
-        (0, inputs.batch) if wanted == WEIGHT_GRAD else share(thread_id, num_threads, inputs.batch)
+        (0, inputs.batch)
+        if direction == WEIGHT_GRAD
+        else share(thread_id, num_threads, inputs.batch)
     )
     first_f, stop_f = (
-        share(thread_id, num_threads, filters) if wanted == WEIGHT_GRAD else (0, filters)
+        share(thread_id, num_threads, filters) if direction == WEIGHT_GRAD else (0, filters)
     )
     for n in range(first_n, stop_n):
         for i in range(outputs.height):
             for j in range(outputs.width):
                 for f in range(first_f, stop_f):
-                    at_y = ((n * outputs.height + i) * outputs.width + j) * filters + f
+                    y_index = ((n * outputs.height + i) * outputs.width + j) * filters + f
                     first_channel = f // (filters // groups) * depth
                     for a in range(rows.taps):
                         row = i * rows.stride + a * rows.dilation - rows.padding
@@ -63,21 +65,21 @@ def _loops(
                                 continue
                             pixel = (n * inputs.height + row) * inputs.width + column
                             for c in range(depth):
-                                at_x = pixel * inputs.channels + first_channel + c
-                                at_w = ((a * columns.taps + b) * depth + c) * filters + f
-                                if wanted == FORWARD:
-                                    y[at_y] += x[at_x] * w[at_w]
-                                elif wanted == INPUT_GRAD:
-                                    x[at_x] += y[at_y] * w[at_w]
+                                x_index = pixel * inputs.channels + first_channel + c
+                                w_index = ((a * columns.taps + b) * depth + c) * filters + f
+                                if direction == FORWARD:
+                                    y[y_index] += x[x_index] * w[w_index]
+                                elif direction == INPUT_GRAD:
+                                    x[x_index] += y[y_index] * w[w_index]
                                 else:
-                                    w[at_w] += y[at_y] * x[at_x]
+                                    w[w_index] += y[y_index] * x[x_index]
 
 
-def _run(wanted: int, x: Array, w: Array, y: Array, window: Window, groups: int) -> Array:
-    result = (y, x, w)[wanted]
+def _run(direction: int, x: Array, w: Array, y: Array, window: Window, groups: int) -> Array:
+    result = (y, x, w)[direction]
     result.fill(0)
     shapes = Images(*x.shape), Images(*y.shape)
-    _loops(threads.count(), Static(wanted), *shapes, *axes_of(window), groups, x, w, y)
+    _loops(threads.count(), Static(direction), *shapes, *axes_of(window), groups, x, w, y)
     return result
 
 

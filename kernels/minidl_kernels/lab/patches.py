@@ -10,10 +10,10 @@ from minidl_kernels.lab.naive import Axis, Images, axes_of
 
 
 @kernel
-def _move(
+def _copy_patches(
     thread_id: int,
     num_threads: int,
-    back: int,
+    is_col2im: int,
     inputs: Images,
     outputs: Images,
     rows: Axis,
@@ -21,15 +21,15 @@ def _move(
     x: Pointer,
     matrix: Pointer,
 ) -> None:
-    """Copy each patch of `x` into its row of `matrix`, or add it `back`."""
+    """Copy each patch of `x` into its row of `matrix`, or for col2im add it back."""
     channels = inputs.channels
     first, stop = share(thread_id, num_threads, inputs.batch * outputs.height)
-    if back:  # patches overlap, so an image belongs to one thread
+    if is_col2im:  # patches overlap, so an image belongs to one thread
         first, stop = share(thread_id, num_threads, inputs.batch)
         first, stop = first * outputs.height, stop * outputs.height
-    at = first * outputs.width * outputs.channels
-    for line in range(first, stop):
-        n, i = divmod(line, outputs.height)
+    offset = first * outputs.width * outputs.channels
+    for out_row in range(first, stop):
+        n, i = divmod(out_row, outputs.height)
         for j in range(outputs.width):
             for a in range(rows.taps):
                 row = i * rows.stride + a * rows.dilation - rows.padding
@@ -37,18 +37,18 @@ def _move(
                     column = j * columns.stride + b * columns.dilation - columns.padding
                     inside = 0 <= row < inputs.height and 0 <= column < inputs.width
                     pixel = ((n * inputs.height + row) * inputs.width + column) * channels
-                    if not back:
+                    if not is_col2im:
                         for c in range(channels):
-                            matrix[at + c] = x[pixel + c] if inside else 0
+                            matrix[offset + c] = x[pixel + c] if inside else 0
                     elif inside:
                         for c in range(channels):
-                            x[pixel + c] += matrix[at + c]
-                    at += channels
+                            x[pixel + c] += matrix[offset + c]
+                    offset += channels
 
 
-def _run(back: int, x: Array, matrix: Array, window: Window) -> None:
+def _run(is_col2im: int, x: Array, matrix: Array, window: Window) -> None:
     shapes = Images(*x.shape), Images(*window.output_shape(x.shape, matrix.shape[1]))
-    _move(threads.count(), Static(back), *shapes, *axes_of(window), x, matrix)
+    _copy_patches(threads.count(), Static(is_col2im), *shapes, *axes_of(window), x, matrix)
 
 
 def im2col(x: Array, window: Window) -> Array:

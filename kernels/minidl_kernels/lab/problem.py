@@ -74,7 +74,7 @@ class Problem:
         """The least memory traffic: a pass reads two of the three arrays and writes the third."""
         return 4 * sum(map(math.prod, (self.x_shape, self.w_shape, self.y_shape)))
 
-    def draw(self, seed: int = 0) -> Arrays:
+    def random_arrays(self, seed: int = 0) -> Arrays:
         """Normal values, so that there are no zeros for a kernel to skip."""
         rng = np.random.default_rng(seed)
         shapes = self.x_shape, self.w_shape, self.y_shape

@@ -12,7 +12,7 @@ from minidl_kernels.lab.measure import times_of
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-STREAMED = 1 << 25  # floats: 128 MB, more than a cache holds
+STREAM_FLOATS = 1 << 25  # 128 MB, more than a cache holds
 
 
 class Limits(NamedTuple):
@@ -42,7 +42,7 @@ def measure_limits(backend: Backend, seconds: float) -> Limits:
         return best_rate(lambda: backend.map(_doubled, large), 2 * large.nbytes)
 
     gflops = best_rate(*_arithmetic(backend))
-    limits = Limits(gflops, bandwidth(backend.full((STREAMED,), 1, np.float32)))
+    limits = Limits(gflops, bandwidth(backend.full((STREAM_FLOATS,), 1, np.float32)))
     buffers.release()
     return limits
 
@@ -56,13 +56,15 @@ def plot(figure: "Figure", rows: list[dict[str, Any]], limits: Limits) -> None:
     intensities = np.array([min(spanned) / 3, ridge, max(spanned) * 3])
     roof = np.minimum(intensities * limits.gigabytes_per_second, limits.gflops)
     label = f"{limits.gigabytes_per_second:.0f} GB/s, {limits.gflops:.0f} GFLOP/s"
-    for axes, which in zip(panels, passes):
+    for axes, pass_name in zip(panels, passes):
         axes.loglog(intensities, roof, color="black", label=label)
         for rung, marker in zip(rungs, cycle("vsDo^xP*")):
-            timed = [r for r in rows if (r["pass"], r["rung"], r["status"]) == (which, rung, "ok")]
+            timed = [
+                r for r in rows if (r["pass"], r["rung"], r["status"]) == (pass_name, rung, "ok")
+            ]
             points = [r["flops"] / r["bytes"] for r in timed], [r["gflops"] for r in timed]
             axes.plot(*points, marker, alpha=0.8, label=rung.replace("$", r"\$"))
-        axes.set(title=which, xlabel="operations per byte")
+        axes.set(title=pass_name, xlabel="operations per byte")
         axes.grid(color="#e2e8f0")
     panels[0].set_ylabel("GFLOP/s, as a direct convolution")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)

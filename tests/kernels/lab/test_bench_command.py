@@ -45,7 +45,7 @@ def conv(x, w, stride, padding, dilation, groups):
 
 @pytest.fixture(autouse=True)
 def _light(monkeypatch, tmp_path):
-    monkeypatch.setattr(roofline, "STREAMED", 1 << 16)
+    monkeypatch.setattr(roofline, "STREAM_FLOATS", 1 << 16)
     monkeypatch.setattr(measure, "keep_freed_memory", lambda: None)  # it lasts for the process
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my.py").write_text(KERNELS)

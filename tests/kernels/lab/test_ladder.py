@@ -12,14 +12,14 @@ PLAIN = Problem((3, 9, 10, 17), 19, (3, 3), padding=1)
 AWKWARD = Problem((3, 11, 9, 6), 9, (3, 2), stride=2, padding=2, dilation=2, groups=3)
 
 
-def climb(problem, rungs, which="forward"):
-    return {result.rung: result for result in measure.climb(problem, which, rungs, CPU, 0)}
+def measure_rungs(problem, rungs, which="forward"):
+    return {result.rung: result for result in measure.measure_rungs(problem, which, rungs, CPU, 0)}
 
 
 @pytest.mark.parametrize("which", ladder.PASSES)
 @pytest.mark.parametrize("problem", [PLAIN, AWKWARD], ids=["plain", "awkward"])
 def test_every_rung_matches_the_reference(torch, problem, which):
-    results = climb(problem, ladder.rungs(CPU), which)
+    results = measure_rungs(problem, ladder.rungs(CPU), which)
     expected = dict.fromkeys(
         ("naive", "numpy-im2col", "numba-im2col", "implicit-im2col", "winograd", "torch"), "ok"
     )
@@ -31,13 +31,13 @@ def test_every_rung_matches_the_reference(torch, problem, which):
 def test_costs_are_those_of_a_direct_convolution():
     assert AWKWARD.y_shape == (3, 6, 6, 9)
     assert AWKWARD.flops == 2 * (3 * 6 * 6 * 9) * (3 * 2 * 2)
-    assert AWKWARD.bytes == 4 * sum(array.size for array in AWKWARD.draw())
+    assert AWKWARD.bytes == 4 * sum(array.size for array in AWKWARD.random_arrays())
 
 
 def test_scratch_is_the_im2col_matrix_and_not_the_result():
     problem = Problem((2, 34, 34, 16), 64, (3, 3))
     rungs = {name: ladder.rungs(CPU)[name] for name in ("naive", "numba-im2col")}
-    results, matrix = climb(problem, rungs), 4 * (2 * 32 * 32) * (9 * 16)
+    results, matrix = measure_rungs(problem, rungs), 4 * (2 * 32 * 32) * (9 * 16)
     assert results["naive"].scratch_bytes < 0.05 * matrix
     assert matrix <= results["numba-im2col"].scratch_bytes < 2 * matrix
 
@@ -57,7 +57,7 @@ def test_a_bad_rung_is_not_timed_and_spoils_no_other(spoil, status, note):
         arrays.x[...] = 0
         return {"forward": lambda: spoil(y)}
 
-    results = climb(PLAIN, {"bad": bad, "good": ladder.rungs(CPU)["numpy-im2col"]})
+    results = measure_rungs(PLAIN, {"bad": bad, "good": ladder.rungs(CPU)["numpy-im2col"]})
     assert (results["bad"].status, results["bad"].gflops) == (status, None)
     assert note in results["bad"].note
     assert results["good"].status == "ok"
