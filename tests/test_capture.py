@@ -324,7 +324,7 @@ def test_odd_arguments_and_results_are_named(cuda):
 
 
 def test_a_step_too_large_for_a_graph_runs_plainly(cuda, monkeypatch):
-    monkeypatch.setattr(graphs, "SHARE", 0)
+    monkeypatch.setattr(graphs, "MAX_MEMORY_FRACTION", 0)
     assert assert_same_as_plain(lambda trainer: trainer.train(6)) == 7
 
 

@@ -28,7 +28,7 @@ from minidl_kernels.tracing import is_traceable
 from minidl_kernels.window import Window
 
 DROPOUT = Kernel("dropout", "dropout")
-LOG_SOFTMAX = reductions.summing(Kernel("softmax", "log_softmax"))
+LOG_SOFTMAX = reductions.with_reduction_memory(Kernel("softmax", "log_softmax"))
 
 
 class CudaBackend(Backend):
@@ -40,9 +40,9 @@ class CudaBackend(Backend):
         self.uploader = Uploader(self.gpu)
 
     def describe(self) -> dict[str, str]:
-        card = self.gpu.card
+        properties = self.gpu.properties
         return {
-            "gpu": f"{card['name'].decode()}, {card['totalGlobalMem'] / 2**30:.0f} GiB",
+            "gpu": f"{properties['name'].decode()}, {properties['totalGlobalMem'] / 2**30:.0f} GiB",
             "cupy": self.xp.__version__,
             "gpu products": "TF32" if self.gpu.tf32 else "float32",
         }
@@ -76,7 +76,7 @@ class CudaBackend(Backend):
             return self.gpu.copy(values, dtype)
         if graph := graphs.thread.graph:  # a constant of the graph
             with graph.paused():
-                graph.kept.append(array := self.uploader.upload(values, dtype))
+                graph.keep_alive.append(array := self.uploader.upload(values, dtype))
             return array
         return self.uploader.upload(values, dtype)
 
@@ -96,7 +96,7 @@ class CudaBackend(Backend):
 
     def pick_grad(self, grad: Array, x_shape: Shape, index: tuple[Any, ...]) -> Array:
         dx = self.full(x_shape, 0, grad.dtype)
-        indexing.add_picked(self.gpu, self.upload, dx, index, grad)
+        indexing.scatter_add(self.gpu, self.upload, dx, index, grad)
         return dx
 
     # Elementwise arithmetic and sums. What cannot be traced runs as CuPy's own kernels.
@@ -135,7 +135,9 @@ class CudaBackend(Backend):
     def log_softmax(self, x: Array) -> Array:
         y, classes = self.empty(x.shape, x.dtype), x.shape[-1]
         lanes = min(1 << (classes // 8).bit_length(), 64)
-        self.gpu.each(LOG_SOFTMAX, x.dtype, x.size // classes * lanes, y, x, classes, lanes)
+        self.gpu.launch_elementwise(
+            LOG_SOFTMAX, x.dtype, x.size // classes * lanes, y, x, classes, lanes
+        )
         return y
 
     def update_all(self, rule: Formula, changes: Sequence[Update], settings: Array) -> None:
@@ -144,11 +146,11 @@ class CudaBackend(Backend):
             updates.update(self.gpu, rule, changes, settings)
             return
         for (weight, grad, state), row in zip(changes, settings.astype(first.weight.dtype)):
-            self.update(rule, weight, updates.multiplied(self.gpu, grad), state, list(row))
+            self.update(rule, weight, updates.materialized(self.gpu, grad), state, list(row))
 
     def dropout(self, x: Array, rate: float, key: Array) -> Array:
         y, threshold = self.empty(x.shape, x.dtype), np.uint64(noise.threshold(rate))
-        self.gpu.each(DROPOUT, x.dtype, x.size, y, x, 1 / (1 - rate), key, threshold)
+        self.gpu.launch_elementwise(DROPOUT, x.dtype, x.size, y, x, 1 / (1 - rate), key, threshold)
         return y
 
     # Products
@@ -161,7 +163,9 @@ class CudaBackend(Backend):
 
     def col2im(self, columns: Array, x_shape: Shape, window: Window) -> Array:
         x = self.empty(x_shape, columns.dtype)
-        convolution.col2im(self.gpu, x, columns, window, 1, convolution.whole(x_shape, window))
+        convolution.col2im(
+            self.gpu, x, columns, window, 1, convolution.single_chunk(x_shape, window)
+        )
         return x
 
     def conv2d(self, x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:

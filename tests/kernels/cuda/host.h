@@ -34,8 +34,8 @@ void multiply_in_warp(float* sums, const void* left, const void* right);
 }
 
 template <int N, class T>
-void start_copy(T* to, const T* from, bool present) {
-    queue_copy(to, present ? from : nullptr, N * sizeof(T));
+void copy_async(T* to, const T* from, bool valid) {
+    queue_copy(to, valid ? from : nullptr, N * sizeof(T));
 }
 
 struct Two {

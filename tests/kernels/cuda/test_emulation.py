@@ -29,12 +29,12 @@ from tests.kernels.cuda.tour import tour
         ("Index top, left;", "Index left, top;", "im2col: a wrong Geometry"),
         ("tap % g.size_x", "tap % g.size_y", "Mismatched elements"),
         ("if (i >= count)", "if (i >= count - WIDTH)", "nan location mismatch"),
-        ("< (Offset)height", "<= (Offset)height", "product: a load out of bounds"),
-        ("row < rows &&", "row <= rows &&", "product: a (race|store out of bounds)"),
-        ("wait_for_copies();\n        __sync", "__sync", "product: shared memory used before"),
-        ("__syncthreads();  // this slab", "//", "product: (a race in shared|shared memory used)"),
-        ("(slab & 1) *", "(slab & 1) * 2 *", "product: an access beyond shared memory"),
-        ("    Sums<N> sums = {};", "Sums<N> sums = {}; if (level) return;", "barrier that some"),
+        ("< (Offset)height", "<= (Offset)height", "gemm: a load out of bounds"),
+        ("row < rows &&", "row <= rows &&", "gemm: a (race|store out of bounds)"),
+        ("wait_for_copies();\n        __sync", "__sync", "gemm: shared memory used before"),
+        ("__syncthreads();  // this k-tile", "//", "gemm: (a race in shared|shared memory used)"),
+        ("(k_tile & 1) *", "(k_tile & 1) * 2 *", "gemm: an access beyond shared memory"),
+        ("    Sums<N> sums = {};", "Sums<N> sums = {}; if (thread_y) return;", "barrier that some"),
     ],
 )
 def test_a_planted_fault_is_caught(emulated, monkeypatch, right, wrong, report):

@@ -25,7 +25,7 @@ def test_every_kernel(cuda, dtype):
 
 
 def test_every_kernel_with_64_bit_indices(cuda, monkeypatch):
-    monkeypatch.setattr(launch, "WIDE_FROM", 0)
+    monkeypatch.setattr(launch, "INT64_INDEX_FROM", 0)
     tour(cuda, "float32")
 
 
@@ -37,7 +37,7 @@ def test_an_image_of_more_than_2_to_the_31_values(emulated, monkeypatch):
     memory[0, :: side - 1, :: side - 1, 0] = [[1, 2], [3, 4]]
     x = emulated.xp.ndarray(memory)
     assert emulated.im2col(x, window).tolist() == [[1], [2], [3], [4]]
-    monkeypatch.setattr(launch, "WIDE_FROM", 2**63)
+    monkeypatch.setattr(launch, "INT64_INDEX_FROM", 2**63)
     with pytest.raises(AssertionError, match="overflow"):
         emulated.im2col(x, window)
 
@@ -48,7 +48,7 @@ def test_convolution_within_a_workspace(cuda, monkeypatch, rows, groups):
     x, w, grad = normal(5, 7, 6, 4), normal(3, 2, 4 // groups, 6), normal(5, 4, 5, 6)
     row = WINDOW.taps * 4 * 8
     monkeypatch.setattr(convolution, "WORKSPACE", rows * row)
-    assert max(part.length for part in convolution.parts(x.shape, WINDOW, 8)) <= max(rows, 1)
+    assert max(chunk.length for chunk in convolution.chunks(x.shape, WINDOW, 8)) <= max(rows, 1)
     assert_agrees(cuda, "conv2d", x, w, None, WINDOW, groups)
     assert_agrees(cuda, "conv2d_input_grad", grad, w, x.shape, WINDOW, groups)
     assert_agrees(cuda, "conv2d_weight_grad", grad, x, WINDOW, groups)
@@ -136,7 +136,7 @@ def test_dropout_draws_the_same_mask_as_the_cpu(cuda, key, rate):
 @pytest.mark.parametrize("rule", [optim.sgd_momentum, lambda w, g, v, lr, *_: (w - lr * g, v**3)])
 def test_one_launch_updates_many_weights_each_with_its_own_settings(cuda, monkeypatch, rule):
     """More than a table holds, of ragged sizes, some with gradients in factors."""
-    monkeypatch.setattr(updates, "LARGE", 40)
+    monkeypatch.setattr(updates, "MIN_SIZE", 40)
     shapes = [(1 + number * 7 % 11, 1 + number % 9) for number in range(100)] + [(40, 77)]
     settings, results = abs(normal(len(shapes), 3)), []
     for backend in cuda, REFERENCE:

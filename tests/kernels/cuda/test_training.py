@@ -118,7 +118,7 @@ PAIR = normal(24, 5, 5, 2), np.arange(24) % 3
 
 def test_fit_waits_only_to_read_its_metrics(waits, monkeypatch):
     monkeypatch.setattr(loop, "READ_EVERY", 1e9)
-    monkeypatch.setattr(uploads, "LARGE", 100)
+    monkeypatch.setattr(uploads, "OWN_STREAM_BYTES", 100)
     counts = []
 
     class Count(md.training.Callback):
@@ -166,7 +166,7 @@ def test_copies_and_changes_of_type_stay_on_the_device(waits):
 
 
 def test_large_uploads_are_copies_as_of_the_call(cuda):
-    values, tensors = np.zeros((2, uploads.LARGE // 4)), []
+    values, tensors = np.zeros((2, uploads.OWN_STREAM_BYTES // 4)), []
     for number in range(4):
         values[...] = number
         tensors.append(md.Tensor(values.T, device="cuda"))
@@ -177,10 +177,10 @@ def test_large_uploads_are_copies_as_of_the_call(cuda):
 def test_uploads_keep_their_memory_until_done_but_run_only_so_far_ahead(
     emulated, waits, monkeypatch
 ):
-    monkeypatch.setattr(uploads, "AHEAD", 3 * uploads.LARGE)
+    monkeypatch.setattr(uploads, "MAX_IN_FLIGHT_BYTES", 3 * uploads.OWN_STREAM_BYTES)
     backend, before, held = CudaBackend(emulated.xp), len(waits), []
     for _ in range(5):
-        backend.upload(np.zeros(uploads.LARGE // 4), "float32")
+        backend.upload(np.zeros(uploads.OWN_STREAM_BYTES // 4), "float32")
         held.append(len(backend.uploader.transfers))
     assert held == [1, 2, 3, 3, 3] and waits[before:] == ["event"] * 2
 

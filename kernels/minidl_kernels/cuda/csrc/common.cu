@@ -1,5 +1,5 @@
 // Put in front of every other file, after the definitions of Real (float or double), Index (int,
-// or long long for large arrays), Offset (its unsigned twin) and WIDTH (1 or 4).
+// or long long for large arrays), Offset (the same, unsigned) and WIDTH (a pack's: 1 or 4).
 //
 // Each thread writes only its own elements. There are no atomics, so sums are always taken in the
 // same order.
@@ -12,9 +12,9 @@
 
 extern __shared__ __align__(16) char shared_memory[];
 
-DEVICE Index thread_number() { return (Index)blockIdx.x * blockDim.x + threadIdx.x; }
+DEVICE Index global_thread_id() { return (Index)blockIdx.x * blockDim.x + threadIdx.x; }
 
-// Neighbouring values that move in one instruction. Memory runs at full speed only for four floats.
+// Neighbouring values for one vectorised load or store, like float4. Full bandwidth needs those.
 template <class T = Real, int N = WIDTH>
 struct alignas(N != 2 && N != 4 ? alignof(T) : sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T values[N];
@@ -36,7 +36,7 @@ DEVICE void store(T* to, Pack<T, N> pack) {
     *(Pack<T, N>*)to = pack;
 }
 
-DEVICE Pack<> same(Real value) {
+DEVICE Pack<> splat(Real value) {
     Pack<> pack;
     UNROLL for (int k = 0; k < WIDTH; k++) pack[k] = value;
     return pack;

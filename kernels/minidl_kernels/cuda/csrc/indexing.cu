@@ -1,8 +1,8 @@
 // The gradient of picking rows, some perhaps several times. Row rows[j] of dx is the sum of the
 // rows of grad that order[starts[j]] up to order[starts[j + 1] - 1] name.
-KERNEL add_rows(Index count, Real* dx, const Real* grad, const long long* rows,
+KERNEL index_add(Index count, Real* dx, const Real* grad, const long long* rows,
                 const long long* starts, const long long* order, Index width) {
-    Index i = thread_number();
+    Index i = global_thread_id();
     if (i >= count) return;
     Index j = i / width, column = i % width;
     Real sum = 0;

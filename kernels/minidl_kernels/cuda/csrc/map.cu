@@ -6,7 +6,7 @@
 
 // An output may also be an operand.
 KERNEL map(Index count, OUTPUTS, OPERANDS) {
-    Index i = thread_number() * WIDTH;
+    Index i = global_thread_id() * WIDTH;
     if (i >= count) return;
     auto results = evaluate(READ(i));
     Real* targets[] = {TARGETS};

@@ -1,10 +1,10 @@
-// Each channel's mean and variance, in one pass. Measuring from the channel's first value, in
-// double, keeps the variance from cancelling.
+// Each channel's mean and variance, in one pass. Shifting by the channel's first value, in double,
+// avoids cancellation in E[x^2] - E[x]^2.
 
 #include "reduce.cu"
 
-// `partial` is (2, slices, channels): sums of distances, and of their squares.
-KERNEL moment_sums(double* partial, const Real* x, Spread s) {
+// `partial` is (2, blocks_y, channels): sums of the shifted values, and of their squares.
+KERNEL moment_sums(double* partial, const Real* x, ReduceConfig s) {
     auto terms = [&](Index row, Index column) {
         Pack<> value = load(x + row * s.columns + column), origin = load(x + column);
         Sums<2> powers;
@@ -14,13 +14,13 @@ KERNEL moment_sums(double* partial, const Real* x, Spread s) {
         }
         return powers;
     };
-    sum_rows<2>(s, terms, [&](Index slice, Index column, Sums<2> sums) {
-        store(partial + slice * s.columns + column, sums[0]);
-        store(partial + (s.slices + slice) * s.columns + column, sums[1]);
+    sum_rows<2>(s, terms, [&](Index block_y, Index column, Sums<2> sums) {
+        store(partial + block_y * s.columns + column, sums[0]);
+        store(partial + (s.blocks_y + block_y) * s.columns + column, sums[1]);
     });
 }
 
-KERNEL moments(Real* mean, Real* variance, const double* partial, const Real* x, Spread s,
+KERNEL moments(Real* mean, Real* variance, const double* partial, const Real* x, ReduceConfig s,
                Index count) {
     auto terms = [&](Index row, Index column) {
         const double* sums = partial + row * s.columns + column;
@@ -28,9 +28,9 @@ KERNEL moments(Real* mean, Real* variance, const double* partial, const Real* x,
     };
     sum_rows<2>(s, terms, [&](Index, Index column, Sums<2> sums) {
         UNROLL for (int k = 0; k < WIDTH; k++) {
-            double shift = sums[0][k] / count, spread = sums[1][k] / count - shift * shift;
+            double shift = sums[0][k] / count, var = sums[1][k] / count - shift * shift;
             mean[column + k] = (Real)(x[column + k] + shift);
-            variance[column + k] = (Real)(spread < 0 ? 0 : spread);
+            variance[column + k] = (Real)(var < 0 ? 0 : var);
         }
     });
 }

@@ -13,7 +13,7 @@ import numpy as np
 from minidl_kernels.cuda.runtime.launch import Gpu, Kernel
 from minidl_kernels.interface import Array, Shape
 
-ADD_ROWS = Kernel("indexing", "add_rows")
+INDEX_ADD = Kernel("indexing", "index_add")
 
 Index = tuple[Any, ...]
 Upload = Callable[[Array, str], Array]
@@ -32,7 +32,7 @@ def pick(gpu: Gpu, upload: Upload, x: Array, index: Index) -> Array:
     return picked.reshape(shape)
 
 
-def add_picked(gpu: Gpu, upload: Upload, dx: Array, index: Index, grad: Array) -> None:
+def scatter_add(gpu: Gpu, upload: Upload, dx: Array, index: Index, grad: Array) -> None:
     """Put `grad` into the zeros `dx`."""
     if _is_view(index):
         dx[_clamped(index, dx.shape)] = grad
@@ -42,7 +42,7 @@ def add_picked(gpu: Gpu, upload: Upload, dx: Array, index: Index, grad: Array) -
         tables = rows, np.append(0, counts.cumsum()), picked.argsort(axis=None, kind="stable")
         uploaded = [upload(table, "int64") for table in tables]
         width = math.prod(dx.shape[axes:])
-        gpu.each(ADD_ROWS, dx.dtype, len(rows) * width, dx, grad, *uploaded, width)
+        gpu.launch_elementwise(INDEX_ADD, dx.dtype, len(rows) * width, dx, grad, *uploaded, width)
 
 
 def _is_view(index: Index) -> bool:

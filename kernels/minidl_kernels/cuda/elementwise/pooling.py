@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from minidl_kernels.cuda.runtime import codegen
-from minidl_kernels.cuda.runtime.launch import C_TYPES, Gpu, Kernel, width_for
+from minidl_kernels.cuda.runtime.launch import C_TYPES, Gpu, Kernel, pack_width
 from minidl_kernels.cuda.runtime.structs import geometry
 from minidl_kernels.interface import IDENTITY, Activation, Array, Shape
 from minidl_kernels.window import Window
@@ -16,7 +16,7 @@ def max_pool(gpu: Gpu, x: Array, window: Window, activation: Activation) -> tupl
     shape = window.output_shape(x.shape, x.shape[3])
     y, winners = gpu.empty(shape, x.dtype), gpu.empty(shape, window.winner_dtype)
     kernel = _kernel("max_pool", shape[3], window.winner_dtype, activation)
-    gpu.each(kernel, x.dtype, y.size, y, winners, x, geometry(x.shape, window))
+    gpu.launch_elementwise(kernel, x.dtype, y.size, y, winners, x, geometry(x.shape, window))
     return y, winners
 
 
@@ -30,22 +30,22 @@ def max_pool_grad(
     activation: Activation,
 ) -> Array:
     kernel = _kernel("max_pool_grad", x_shape[3], window.winner_dtype, activation)
-    return _fill(gpu, kernel, x_shape, grad, y, winners, geometry(x_shape, window))
+    return _compute(gpu, kernel, x_shape, grad, y, winners, geometry(x_shape, window))
 
 
 def avg_pool(gpu: Gpu, x: Array, window: Window) -> Array:
     shape = window.output_shape(x.shape, x.shape[3])
-    return _fill(gpu, _kernel("avg_pool", shape[3]), shape, x, geometry(x.shape, window))
+    return _compute(gpu, _kernel("avg_pool", shape[3]), shape, x, geometry(x.shape, window))
 
 
 def avg_pool_grad(gpu: Gpu, grad: Array, x_shape: Shape, window: Window) -> Array:
     kernel = _kernel("avg_pool_grad", x_shape[3])
-    return _fill(gpu, kernel, x_shape, grad, geometry(x_shape, window))
+    return _compute(gpu, kernel, x_shape, grad, geometry(x_shape, window))
 
 
-def _fill(gpu: Gpu, kernel: Kernel, shape: Shape, first: Array, *rest: Any) -> Array:
+def _compute(gpu: Gpu, kernel: Kernel, shape: Shape, first: Array, *rest: Any) -> Array:
     out = gpu.empty(shape, first.dtype)
-    gpu.each(kernel, out.dtype, out.size, out, first, *rest)
+    gpu.launch_elementwise(kernel, out.dtype, out.size, out, first, *rest)
     return out
 
 
@@ -58,4 +58,4 @@ def _kernel(
         + codegen.function("activate", activation.forward, 1)
         + codegen.function("activation_grad", activation.backward, 2)
     )
-    return Kernel("pooling", name, width_for(channels), definitions)
+    return Kernel("pooling", name, pack_width(channels), definitions)

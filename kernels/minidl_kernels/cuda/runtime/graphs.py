@@ -1,4 +1,4 @@
-"""CUDA graphs: write down many launches once, then queue them all with one call."""
+"""CUDA graphs: capture many launches once, then replay them all with one call."""
 
 import threading
 import weakref
@@ -8,7 +8,9 @@ from typing import Any
 
 from minidl_kernels.interface import Graph
 
-SHARE = 0.25  # of the free memory. A step that needs more is too long for launches to matter
+MAX_MEMORY_FRACTION = (
+    0.25  # of the free memory. In a larger step, launches cost too little to matter
+)
 
 
 class _Thread(threading.local):
@@ -19,21 +21,21 @@ thread = _Thread()
 
 
 class CudaGraph(Graph):
-    """A graph holds addresses, so the memory that it computes in is set aside while it lives."""
+    """A graph holds addresses, so the memory that it computes in is reserved while it lives."""
 
     def __init__(self, cuda: Any, free_bytes: int) -> None:
-        self.cuda, self.room = cuda, SHARE * free_bytes
-        self.usual_stream, self.usual_allocator = cuda.get_current_stream(), cuda.get_allocator()
-        self.kept: list[Any] = []
+        self.cuda, self.budget = cuda, MAX_MEMORY_FRACTION * free_bytes
+        self.outer_stream, self.outer_allocator = cuda.get_current_stream(), cuda.get_allocator()
+        self.keep_alive: list[Any] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         # CuPy never collects a pool that has free chunks, so this one must own nothing: neither
         # the graph nor its memory.
         graph = weakref.proxy(self)
-        pool = self.cuda.MemoryPool(lambda size: graph._set_aside(size))
+        pool = self.cuda.MemoryPool(lambda size: graph._reserve(size))
         stream = self.cuda.Stream(non_blocking=True)
-        with self._working(self, stream, pool.malloc):
+        with self._switched_to(self, stream, pool.malloc):
             stream.begin_capture()
             try:
                 yield
@@ -45,24 +47,26 @@ class CudaGraph(Graph):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        with self._working(None, self.usual_stream, self.usual_allocator):
+        with self._switched_to(None, self.outer_stream, self.outer_allocator):
             yield
 
     def launch(self) -> None:
         self.executable.launch()
 
-    def _set_aside(self, size: int) -> Any:
-        self.room -= size
-        if self.room < 0:
+    def _reserve(self, size: int) -> Any:
+        self.budget -= size
+        if self.budget < 0:
             raise MemoryError("the graph would hold too much of the GPU's memory")
         with self.paused():
-            owner = self.usual_allocator(size)
-        self.kept.append(owner)
+            owner = self.outer_allocator(size)
+        self.keep_alive.append(owner)
         borrowed = self.cuda.UnownedMemory(owner.ptr, size, None, owner.device_id)
         return self.cuda.MemoryPointer(borrowed, 0)
 
     @contextmanager
-    def _working(self, graph: "CudaGraph | None", stream: Any, allocator: Any) -> Iterator[None]:
+    def _switched_to(
+        self, graph: "CudaGraph | None", stream: Any, allocator: Any
+    ) -> Iterator[None]:
         previous, thread.graph = thread.graph, graph
         try:
             with stream, self.cuda.using_allocator(allocator):

@@ -12,14 +12,14 @@ from numpy.typing import DTypeLike
 from minidl_kernels.cuda.runtime.structs import Struct
 from minidl_kernels.interface import Array, Shape
 
-BLOCK = 256  # threads
-PACK = 4  # values that a thread moves at once, where shapes allow it
+BLOCK_SIZE = 256  # threads
+PACK = 4  # values in one vectorised load or store, where shapes allow it
 OPTIONS = ("--std=c++17",)
 C_TYPES = {"f": "float", "d": "double", "B": "unsigned char", "i": "int", "q": "long long"}
 
 # A GPU computes much faster with 32-bit integers, so they are used below this size. It leaves room
 # for padding, which may triple a length.
-WIDE_FROM = 2**29
+INT64_INDEX_FROM = 2**29
 
 
 class Kernel(NamedTuple):
@@ -27,16 +27,16 @@ class Kernel(NamedTuple):
     name: str
     width: int = 1  # of its packs
     definitions: str = ""  # what the file expects its caller to define
-    shared: int = 0  # bytes of shared memory
+    shared_bytes: int = 0  # of dynamic shared memory
 
 
 def uses_tf32() -> bool:
-    """Whether a product may round its factors to 10 bits. This is CuPy's own switch."""
+    """Whether a product may round its operands to 10 bits. This is CuPy's own switch."""
     return int(os.environ.get("CUPY_TF32", 0)) > 0
 
 
-def width_for(length: int) -> int:
-    """The widest pack that never straddles runs of this length."""
+def pack_width(length: int) -> int:
+    """The widest pack that divides this length, so that no pack crosses the end of a row."""
     return 1 if length % PACK else PACK
 
 
@@ -60,8 +60,8 @@ def source(kernel: Kernel, real: str, index: str) -> str:
 class Gpu:
     def __init__(self, cupy: Any) -> None:
         self.cupy = cupy
-        self.card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
-        self.tf32 = uses_tf32() and self.card["major"] >= 8  # older cards do not have it
+        self.properties = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
+        self.tf32 = uses_tf32() and self.properties["major"] >= 8  # older cards do not have it
         self.compiled: dict[tuple[Kernel, str, str], Any] = {}
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
@@ -85,9 +85,13 @@ class Gpu:
             return array
         return self.copy(array, array.dtype)
 
-    def each(self, kernel: Kernel, real: np.dtype[Any], count: int, *arguments: Any) -> None:
+    def launch_elementwise(
+        self, kernel: Kernel, real: np.dtype[Any], count: int, *arguments: Any
+    ) -> None:
         """Run a thread for each pack of `count` elements, which is the kernel's first argument."""
-        self.launch(kernel, real, -(-count // (BLOCK * kernel.width)), BLOCK, count, *arguments)
+        self.launch(
+            kernel, real, -(-count // (BLOCK_SIZE * kernel.width)), BLOCK_SIZE, count, *arguments
+        )
 
     def launch(
         self, kernel: Kernel, real: np.dtype[Any], blocks: int, threads: int, *arguments: Any
@@ -98,36 +102,36 @@ class Gpu:
         """
         if not blocks:
             return
-        values, extent = self._convert(arguments, real, index := "i", kernel.width)
-        if extent >= WIDE_FROM:
+        values, max_index = self._convert(arguments, real, index := "i", kernel.width)
+        if max_index >= INT64_INDEX_FROM:
             values, _ = self._convert(arguments, real, index := "q", kernel.width)
         key = kernel, real.char, index
         function = self.compiled.get(key) or self._compile(*key)
-        function((blocks,), (threads,), values, shared_mem=kernel.shared)
+        function((blocks,), (threads,), values, shared_mem=kernel.shared_bytes)
 
     def _compile(self, kernel: Kernel, real: str, index: str) -> Any:
         module = self.cupy.RawModule(code=source(kernel, real, index), options=OPTIONS)
         function = self.compiled[kernel, real, index] = module.get_function(kernel.name)
-        if kernel.shared > 48 << 10:  # more has to be asked for
-            function.max_dynamic_shared_size_bytes = kernel.shared
+        if kernel.shared_bytes > 48 << 10:  # more has to be asked for
+            function.max_dynamic_shared_size_bytes = kernel.shared_bytes
         return function
 
     def _convert(
         self, arguments: tuple[Any, ...], real: np.dtype[Any], index: str, width: int
     ) -> tuple[tuple[Any, ...], int]:
-        """The arguments as CuPy must get them, for it checks none; and their largest size."""
-        values, extent, on_device = [], 0, self.cupy.ndarray
+        """The arguments in the kernel's types, which CuPy does not check, and the largest size."""
+        values, max_index, on_device = [], 0, self.cupy.ndarray
         for value in arguments:
             size = 0
             if isinstance(value, on_device):
                 size, value = value.size, self.contiguous(value, width)
             elif isinstance(value, Struct):
-                size, value = value.extent, value.argument(index)
+                size, value = value.max_index, value.argument(index)
             elif isinstance(value, int):  # CuPy passes Python's own as long long
                 size, value = value, np.int32(value % 2**31) if index == "i" else value
             elif isinstance(value, float):
                 value = real.type(value)
             values.append(value)
-            if size > extent:
-                extent = size
-        return tuple(values), extent
+            if size > max_index:
+                max_index = size
+        return tuple(values), max_index

@@ -15,7 +15,9 @@ class Struct:
     def __init__(self, **fields: "int | Struct") -> None:
         self.fields = fields
         # The largest number that a kernel will count to with it, which decides the type of Index.
-        self.extent: int = max(x.extent if isinstance(x, Struct) else x for x in fields.values())
+        self.max_index: int = max(
+            x.max_index if isinstance(x, Struct) else x for x in fields.values()
+        )
         self.arguments: dict[str, Array] = {}
 
     def record(self, index: str) -> Array:
@@ -41,7 +43,7 @@ def divisor(value: int) -> Struct:
     value = max(value, 1)  # a length of 0 leaves nothing to divide
     shift = (value - 1).bit_length()
     struct = Struct(value=value, multiplier=2**32 * (2**shift - value) // value + 1, shift=shift)
-    struct.extent = value
+    struct.max_index = value
     return struct
 
 
@@ -56,5 +58,5 @@ def geometry(x_shape: Shape, window: Window) -> Struct:
         lengths[f"{name}_y"], lengths[f"{name}_x"] = getattr(window, name)
     divisors = {name: divisor(length) for name, length in lengths.items()}
     struct = Struct(**divisors, top=window.before[0], left=window.before[1])
-    struct.extent = max(struct.extent, window.taps)
+    struct.max_index = max(struct.max_index, window.taps)
     return struct

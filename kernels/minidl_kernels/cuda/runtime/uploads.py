@@ -10,9 +10,9 @@ from numpy.typing import DTypeLike
 from minidl_kernels.cuda.runtime.launch import Gpu
 from minidl_kernels.interface import Array
 
-SMALL = 1 << 16  # bytes up to which the driver takes a copy with it, and does not wait
-LARGE = 1 << 20  # bytes from which a copy is worth a stream of its own
-AHEAD = 512 << 20  # bytes that may be on their way, if that is more than two copies
+INLINE_BYTES = 1 << 16  # up to this, the driver buffers the values and returns at once
+OWN_STREAM_BYTES = 1 << 20  # from this size, a copy is worth a stream of its own
+MAX_IN_FLIGHT_BYTES = 512 << 20  # unless that is less than two copies
 
 
 class Transfer(NamedTuple):
@@ -20,7 +20,7 @@ class Transfer(NamedTuple):
 
     event: Any
     pinned: Array
-    landed: Array
+    staging: Array
 
 
 class Uploader:
@@ -33,30 +33,30 @@ class Uploader:
 
     def upload(self, values: Array, dtype: DTypeLike) -> Array:
         cupy, size = self.gpu.cupy, values.size * np.dtype(dtype).itemsize
-        if size <= SMALL:
+        if size <= INLINE_BYTES:
             out = self.gpu.empty(values.shape, dtype)
             self.overwrite(out, values)
             return out
-        if size < LARGE:  # CuPy pins a copy, and queues it among the kernels
+        if size < OWN_STREAM_BYTES:  # CuPy pins a copy, and queues it among the kernels
             return cupy.array(values, dtype, order="C")  # type: ignore[no-any-return]
         with self.lock:
             self._retire(size)
             # CuPy reuses a stream's memory as soon as it is freed, trusting to that stream's
-            # order. So each stream has its own array: one to land in, and one to compute with.
+            # order. So each stream has its own array: one for staging, and one to compute with.
             with self.stream:
-                landed = self.gpu.empty(values.shape, dtype)
+                staging = self.gpu.empty(values.shape, dtype)
             out = self.gpu.empty(values.shape, dtype)
             pinned = np.ndarray(values.shape, dtype, cupy.cuda.alloc_pinned_memory(size))
             pinned[...] = values
-            landed.set(pinned, self.stream)  # type: ignore[attr-defined]
-            computing = cupy.cuda.get_current_stream()
-            computing.wait_event(self.stream.record())
-            out[...] = landed
-            self.transfers.append(Transfer(computing.record(), pinned, landed))
+            staging.set(pinned, self.stream)  # type: ignore[attr-defined]
+            compute_stream = cupy.cuda.get_current_stream()
+            compute_stream.wait_event(self.stream.record())
+            out[...] = staging
+            self.transfers.append(Transfer(compute_stream.record(), pinned, staging))
         return out
 
     def overwrite(self, array: Any, values: Array) -> None:
-        if array.nbytes > SMALL:
+        if array.nbytes > INLINE_BYTES:
             array[...] = self.upload(values, array.dtype)
         elif array.size:
             array.set(
@@ -68,7 +68,10 @@ class Uploader:
         transfers = self.transfers
         while transfers:
             if not transfers[0].event.done:
-                if len(transfers) < 2 or wanted + sum(t.pinned.nbytes for t in transfers) <= AHEAD:
+                if (
+                    len(transfers) < 2
+                    or wanted + sum(t.pinned.nbytes for t in transfers) <= MAX_IN_FLIGHT_BYTES
+                ):
                     return
                 transfers[0].event.synchronize()
             transfers.popleft()
