@@ -51,6 +51,7 @@ def check_sparse(draw, x_shape, filters, window, pool, input_grad):
     x, w = draw(*x_shape), draw(*window.size, x_shape[3], filters)
     y, winners = get_backend("cpu").max_pool(REFERENCE.conv2d(x, w, None, window, 1), pool)
     grad, block = draw(*y.shape), ConvBlock(window, 1, RELU, pool)
+    grad += 1  # or a lone bias gradient may cancel to almost 0, where no relative error is small
     expected = REFERENCE.conv_block_grads(*wide(grad, y), winners, *wide(x, w), block, [True] * 3)
     actual = sparse_backward.backward(grad, y, winners, x, w, window, pool, input_grad)
     for a, b in list(zip(actual, expected))[not input_grad :]:
