@@ -36,9 +36,7 @@ def _reduce_rows(
             for j in range(length):
                 out[i] = np.maximum(out[i], row[j])
         elif is_max:
-            best = load_vector(
-                x, row, length - n, n
-            )  # the last vector overlaps, which does no harm
+            best = load_vector(x, row, length - n, n)  # the last vector may overlap: no harm
             for j in range(0, length - n, n):
                 best = _maximum(best, load_vector(x, row, j, n))
             _store_row_max(at(out, i), best, 0)

@@ -67,16 +67,13 @@ def prefers_sparse_backward(
         min(_costs(direction, x_shape, filters, window, groups, dtype).values())
         for direction in directions
     )
-    dense_cost += (
-        10 * math.prod(y_shape[:3]) * math.ceil(filters / lanes)
-    )  # to write out all the zeros
+    dense_cost += 10 * math.prod(y_shape[:3]) * math.ceil(filters / lanes)  # to write the zeros
 
     patch = window.size[0] * math.ceil(window.size[1] * x_shape[3] / lanes)
     per_patch = patch * (2.9 if input_grad else 0.9)  # adding into memory costs two cycles more
     density = RELU_DENSITY if activation and activation.name == "relu" else 1
     winners = math.prod(pool.output_shape(y_shape, filters))
     sparse_cost = winners * (6 + density * per_patch) + (x_shape[0] + 4) * filters * 2 * per_patch
-    imbalance = (
-        round_up(x_shape[0], threads) / x_shape[0] if input_grad else 1
-    )  # an image per thread
+    # With an input gradient, each thread takes whole images, so some may stand idle.
+    imbalance = round_up(x_shape[0], threads) / x_shape[0] if input_grad else 1
     return sparse_cost * imbalance < dense_cost
