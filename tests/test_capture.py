@@ -14,7 +14,7 @@ import minidl as md
 from minidl import nn, optim
 from minidl.accel import capturing
 from minidl.runtime import sharing
-from minidl_kernels.cuda import graphs
+from minidl_kernels.cuda.runtime import graphs
 from tests.arrays import normal
 
 pytestmark = pytest.mark.accel
@@ -329,7 +329,7 @@ def test_odd_arguments_and_results_are_named(cuda):
 
 
 def test_a_step_too_large_for_a_graph_runs_plainly(cuda, monkeypatch):
-    monkeypatch.setattr(graphs, "SHARE", 0)
+    monkeypatch.setattr(graphs, "MAX_MEMORY_FRACTION", 0)
     assert assert_same_as_plain(lambda trainer: trainer.train(6)) == 7
 
 

@@ -36,7 +36,7 @@ def check_convolution(draw, algorithm, x_shape, filters, window, groups=1):
 
 def check_block(draw, algorithm, x_shape, filters, window, pool, groups=1):
     x, w, bias = draw(*x_shape), draw(*window.size, x_shape[3] // groups, filters), draw(filters)
-    y, winners = algorithm.block(x, w, bias, window, groups, True, pool)
+    y, winners = algorithm.conv_block(x, w, bias, window, groups, True, pool)
     plain = REFERENCE.conv2d(*wide(x, w, bias), window, groups)
     largest = REFERENCE.max_pool(plain, pool)[0]
     assert np.linalg.norm(y - np.maximum(largest, 0)) <= 1e-5 * np.linalg.norm(largest)
@@ -46,13 +46,14 @@ def check_block(draw, algorithm, x_shape, filters, window, pool, groups=1):
 
 
 def check_sparse(draw, x_shape, filters, window, pool, input_grad):
-    from minidl_kernels.cpu import sparse
+    from minidl_kernels.cpu.products import sparse_backward
 
     x, w = draw(*x_shape), draw(*window.size, x_shape[3], filters)
     y, winners = get_backend("cpu").max_pool(REFERENCE.conv2d(x, w, None, window, 1), pool)
     grad, block = draw(*y.shape), ConvBlock(window, 1, RELU, pool)
+    grad += 1  # or a lone bias gradient may cancel to almost 0, where no relative error is small
     expected = REFERENCE.conv_block_grads(*wide(grad, y), winners, *wide(x, w), block, [True] * 3)
-    actual = sparse.backward(grad, y, winners, x, w, window, pool, input_grad)
+    actual = sparse_backward.backward(grad, y, winners, x, w, window, pool, input_grad)
     for a, b in list(zip(actual, expected))[not input_grad :]:
         agree(a, b)
 
@@ -73,14 +74,14 @@ def check_pooling(draw, x_shape, window):
 
 
 def check_products(draw, rows, depth, columns):
-    from minidl_kernels.cpu import dense
+    from minidl_kernels.cpu.products import dense
 
     for a in draw(rows, depth), draw(depth, rows).T:
         for b in draw(depth, columns), draw(columns, depth).T:
             bias, expected = draw(columns), np.matmul(*wide(a, b))
             agree(dense.matmul(a, b), expected)
             agree(dense.tiled(a, b, bias), expected + bias)
-            agree(dense.few_rows(a[:2], b), expected[:2])
+            agree(dense.skinny(a[:2], b), expected[:2])
 
 
 def mixed(x, row, column, number):
@@ -101,18 +102,18 @@ def check_formulas(draw, rows, columns):
 
 
 def sweep():
-    from minidl_kernels.cpu import direct, winograd
+    from minidl_kernels.cpu.products import implicit_im2col, winograd
 
     same, pool = Window((3, 3), before=(1, 1), after=(1, 1)), Window((2, 2), (2, 2))
     for side in "start", "end":
         with guarding(side) as draw:
             for channels, filters in (17, 19), (33, 40), (16, 64), (70, 117):
                 shape = (3, 11, 14, channels)
-                for algorithm in direct, winograd:
+                for algorithm in implicit_im2col, winograd:
                     check_convolution(draw, algorithm, shape, filters, same)
                     check_block(draw, algorithm, shape, filters, same, pool)
                 check_convolution(
-                    draw, direct, shape, channels, same._replace(stride=(2, 1)), channels
+                    draw, implicit_im2col, shape, channels, same._replace(stride=(2, 1)), channels
                 )
                 check_sparse(draw, shape, filters, same, pool, input_grad=True)
                 check_sparse(draw, (2, 12, 12, 1), filters, Window((3, 3)), pool, input_grad=False)
@@ -122,7 +123,7 @@ def sweep():
 
 
 if __name__ == "__main__":
-    from minidl_kernels.cpu import target
+    from minidl_kernels.cpu.jit import target
 
     if sys.argv[1:]:  # another CPU's vectors, which LLVM builds out of this one's
         target.VECTOR_BYTES, target.TILE_VECTORS = map(int, sys.argv[1:])

@@ -25,7 +25,7 @@ inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); 
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 
-// In place of hardware.cu. grid.cpp has the rest.
+// In place of ptx.cu. grid.cpp has the rest.
 extern "C" {
 void __syncthreads();
 void queue_copy(void* to, const void* from, unsigned long size);
@@ -34,8 +34,8 @@ void multiply_in_warp(float* sums, const void* left, const void* right);
 }
 
 template <int N, class T>
-void start_copy(T* to, const T* from, bool present) {
-    queue_copy(to, present ? from : nullptr, N * sizeof(T));
+void copy_async(T* to, const T* from, bool valid) {
+    queue_copy(to, valid ? from : nullptr, N * sizeof(T));
 }
 
 struct Two {
