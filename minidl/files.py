@@ -44,7 +44,7 @@ def _replace(target: Path, contents: bytes) -> None:
     if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
         raise OSError(13, "it exists, and is not a writable file")
     target.parent.mkdir(parents=True, exist_ok=True)
-    _sweep(target.parent)
+    _delete_abandoned(target.parent)
     partial = target.with_name(PARTIAL.format(secrets.token_hex(8)))
     try:
         with partial.open("xb") as file:
@@ -64,7 +64,7 @@ def _replace(target: Path, contents: bytes) -> None:
             os.close(folder)
 
 
-def _sweep(folder: Path) -> None:
+def _delete_abandoned(folder: Path) -> None:
     """Delete what killed processes left half written."""
     for partial in folder.glob(PARTIAL.format("?" * 16)):
         with suppress(OSError):

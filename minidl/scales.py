@@ -7,7 +7,7 @@ import numpy as np
 
 from minidl import models
 from minidl.data import ArrayDataset, Dataset, Preprocessing
-from minidl.data.preprocessing import black_and_white, normalizing
+from minidl.data.preprocessing import normalize_steps, pixel_range
 from minidl.nn import Module
 from minidl_kernels import Array, Shape
 
@@ -18,7 +18,7 @@ SAMPLES = 64  # that stand for a whole array
 WILD_PIXEL, WILD_FEATURE = 1e4, 1e8
 
 
-class Expected(NamedTuple):
+class InputSpec(NamedTuple):
     """What inputs should be like. None stands for "not known"."""
 
     preprocessing: Preprocessing | None
@@ -26,18 +26,20 @@ class Expected(NamedTuple):
     shape: Shape | None
 
 
-def expected_by(model: Module) -> Expected:
+def expected_by(model: Module) -> InputSpec:
     """A model that has yet to be trained has a size that it was built for, but none it needs."""
-    return Expected(model.preprocessing, model.input_range, model.input_range and model.input_shape)
+    return InputSpec(
+        model.preprocessing, model.input_range, model.input_range and model.input_shape
+    )
 
 
-def expected_after(dataset: Dataset) -> Expected:
+def expected_after(dataset: Dataset) -> InputSpec:
     values = dataset.x if isinstance(dataset, ArrayDataset) else _some_values(dataset)
-    return Expected(dataset.preprocessing, _range(values), dataset.shape)
+    return InputSpec(dataset.preprocessing, _range(values), dataset.shape)
 
 
 def range_of(preprocessing: Preprocessing) -> Range:
-    black, white = black_and_white(preprocessing)
+    black, white = pixel_range(preprocessing)
     return float(black.min()), float(white.max())
 
 
@@ -53,16 +55,16 @@ def could_have_made(preprocessing: Preprocessing, dataset: Dataset) -> bool:
     )
 
 
-def check_scale(model: Module, expected: Expected, dataset: Dataset) -> None:
+def check_scale(model: Module, expected: InputSpec, dataset: Dataset) -> None:
     theirs, ours, known = dataset.preprocessing, expected.preprocessing, expected.range
     # A part of a model has the whole's preprocessing, but may take features and not pictures.
     prepared = range_of(ours) if ours and ours.shape[2:] == dataset.shape[2:] else None
     if (ours or theirs) and any(isinstance(m, models.Normalize) for m in model.modules()):
         known = range_of(theirs) if theirs else prepared or known  # that layer reads the batch's
-    elif ours and theirs and normalizing(ours) != normalizing(theirs):
+    elif ours and theirs and normalize_steps(ours) != normalize_steps(theirs):
         raise ValueError(
-            f"the model is trained on pictures with {normalizing(ours) or 'no Normalize'}, "
-            f"but these have {normalizing(theirs) or 'none'}: give them the same transform"
+            f"the model is trained on pictures with {normalize_steps(ours) or 'no Normalize'}, "
+            f"but these have {normalize_steps(theirs) or 'none'}: give them the same transform"
         )
     if (known := known or prepared) is None:
         return
@@ -70,7 +72,7 @@ def check_scale(model: Module, expected: Expected, dataset: Dataset) -> None:
     if theirs and (given := _range(values)) and _within(given, range_of(theirs)):
         if theirs == ours and _within(known, range_of(theirs)):
             return
-        values = _shades(theirs)  # however dark or pale these few are, they are on that scale
+        values = _grey_levels(theirs)  # however dark or pale these few are, they are on that scale
     if _other_scale(known, values, dataset.shape):
         how = "pass files, or prepare each with model.preprocessing(picture)"
         raise ValueError(
@@ -95,7 +97,7 @@ def check_outliers(dataset: Dataset, span: Range | None) -> None:
         )
 
 
-def check_size(expected: Expected, dataset: Dataset) -> None:
+def check_size(expected: InputSpec, dataset: Dataset) -> None:
     """Global pooling lets a network run on any size, but it has learnt its features at one."""
     if expected.shape and len(expected.shape) == 3 and dataset.shape[:2] != expected.shape[:2]:
         trained, given = ("x".join(map(str, s[:2])) for s in (expected.shape, dataset.shape))
@@ -136,11 +138,11 @@ def _some_values(dataset: Dataset) -> Array:
     if isinstance(dataset, ArrayDataset):
         return dataset.x[:: len(dataset) // SAMPLES or 1]
     if dataset.preprocessing:
-        return _shades(dataset.preprocessing)
+        return _grey_levels(dataset.preprocessing)
     return dataset.subset(slice(None, None, len(dataset) // 8 or 1)).arrays()[0]
 
 
-def _shades(preprocessing: Preprocessing) -> Array:
+def _grey_levels(preprocessing: Preprocessing) -> Array:
     return np.linspace(*range_of(preprocessing), 256)
 
 

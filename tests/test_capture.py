@@ -164,7 +164,7 @@ def test_only_so_many_shapes_are_remembered(cuda):
     captured = capturing.Captured(lambda x: x * 2)
     for batch in range(1, 12):
         captured(images(0, batch))
-    assert len(captured.plans) == capturing.captured.SHAPES
+    assert len(captured.plans) == capturing.captured.MAX_PLANS
 
 
 def test_numbers_and_keywords_choose_the_recording(cuda):

@@ -6,9 +6,11 @@ block directly after a `python` block is its output. A comment on the line above
 """
 
 import json
+import os
 import re
 import shlex
 import shutil
+import sys
 from functools import reduce
 from itertools import takewhile
 from pathlib import Path
@@ -23,6 +25,7 @@ from safetensors.numpy import save_file
 import minidl as md
 from minidl import cli
 from minidl.models import resnet
+from minidl_kernels import get_backend
 from minidl_kernels.lab import measure
 from tests import api_page
 
@@ -86,6 +89,7 @@ def run_command(arguments, only_parse):
         assert exit_status(shortened(arguments)) == 0, f"failed: minidl {shlex.join(arguments)}"
 
 
+@md.use_backend("cpu")  # a page may set another
 def run_page(text, capsys):
     source = Path("page.md").resolve()  # tracebacks quote it, and Numba caches kernels beside it
     source.write_text(text, "utf-8")
@@ -175,6 +179,34 @@ def test_snippets_and_commands_run(page, readers_folder, capsys, request):
 def test_a_wrong_page_is_caught(text, error, readers_folder, capsys):
     with pytest.raises(error):
         run_page(text, capsys)
+
+
+def test_the_guides_snippets_run_what_each_step_says_to_read():
+    namespace, checked = {}, 0
+    for section in read("docs/guide.md").split("\n## ")[:7]:
+        ran = set()
+
+        def note(frame, event, _, ran=ran):
+            file = frame.f_code.co_filename.removeprefix(f"{ROOT}{os.sep}").replace(os.sep, "/")
+            ran.add((file, frame.f_code.co_qualname))
+
+        with md.use_backend("reference" if namespace else "cpu"):
+            sys.setprofile(note)
+            try:
+                for block in (block for block in blocks(section) if block.language in PYTHON):
+                    exec(block.code, namespace)
+            finally:
+                sys.setprofile(None)
+            assert md.Tensor(0).backend is get_backend("reference")
+        for names, link in re.findall(
+            r"([^\[]*)\[.*?\]\(\.\./(.*?)\)", section.partition("**Read**")[2]
+        ):
+            for name in re.findall(r"`(.*?)`", names):
+                is_op = name[0].isupper() and "." not in name
+                for function in [f"{name}.forward", f"{name}.backward"] if is_op else [name]:
+                    assert (link, function) in ran, f"{function} in {link} never runs"
+                    checked += 1
+    assert checked > 20
 
 
 def test_the_labs_kernel_pads_and_sits_out_strides(readers_folder, capsys):

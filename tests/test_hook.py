@@ -27,7 +27,16 @@ def test_a_whole_training_step_passes_through_it_as_written():
     with hooks.attached(logger(names)):
         md.cross_entropy(model(normal(2, 6, 6, 1)), [0, 1]).backward()
         optim.SGD(model.parameters()).step()
-    expected = ["Conv2d", "relu", "MaxPool2d", "Reshape", "Dense", "FromHost", "CrossEntropy", "Step"]
+    expected = [
+        "Conv2d",
+        "relu",
+        "MaxPool2d",
+        "Reshape",
+        "Dense",
+        "FromHost",
+        "CrossEntropy",
+        "Step",
+    ]
     assert names[: len(expected)] == expected
 
 

@@ -138,3 +138,11 @@ def test_a_wrong_local_copy_of_the_weights_is_named(tmp_path, monkeypatch):
     save_file({"conv1.weight": np.ones(3)}, tmp_path / resnet.WEIGHTS_NAME)
     with pytest.raises(ValueError, match=f"{resnet.WEIGHTS_NAME} is not ResNet-18's weights"):
         md.models.resnet18(pretrained=True)
+
+
+def test_a_batch_keeps_its_preprocessing_when_it_is_moved():
+    made = data.Preprocessing(4, transform=transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD))
+    pictures = data.as_dataset((np.full((1, 4, 4, 3), -2.0), [0]), preprocessing=made)
+    ((x, _),) = data.batches(pictures, 1)
+    normalized = md.models.Normalize(IMAGENET_MEAN, IMAGENET_STD)(x.to(dtype="float64"))
+    np.testing.assert_allclose(normalized, -2, rtol=1e-6)

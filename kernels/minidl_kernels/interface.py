@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike, NDArray
 from minidl_kernels import buffers
 from minidl_kernels.window import Window
 
-Array = NDArray[Any]  # or its CuPy twin
+Array = NDArray[Any]  # or, on a GPU, a CuPy array
 Shape = tuple[int, ...]
 
 # Elementwise arithmetic, written with operators and NumPy's functions (see `tracing.py`).
@@ -71,7 +71,7 @@ class Graph(ABC):
 
 
 @cache
-def flushing(rule: Formula) -> Formula:
+def flush_subnormals(rule: Formula) -> Formula:
     """An update rule that also zeroes any state smaller than one last argument.
 
     A decaying average would otherwise become subnormal, which many CPUs compute very slowly.
@@ -142,11 +142,11 @@ class Backend(ABC):
         """As a NumPy array, which may share memory with `array`."""
         return array
 
-    def pick(self, x: Array, index: tuple[Any, ...]) -> Array:
+    def index(self, x: Array, index: tuple[Any, ...]) -> Array:
         """`x[index]`, with NumPy's rules and errors. Arrays in the index are NumPy's."""
         return np.asarray(x[index])
 
-    def pick_grad(self, grad: Array, x_shape: Shape, index: tuple[Any, ...]) -> Array:
+    def index_grad(self, grad: Array, x_shape: Shape, index: tuple[Any, ...]) -> Array:
         dx = self.full(x_shape, 0, grad.dtype)
         if any(isinstance(part, np.ndarray) for part in index):
             np.add.at(dx, index, grad)  # an element may be picked twice
@@ -218,7 +218,7 @@ class Backend(ABC):
         """In place: `weight, *state = rule(weight, grad, *state, *settings)`, C-ordered both."""
         tiny = float(np.finfo(weight.dtype).tiny)
         # A copy, since other tensors may hold the gradient and the rule may say `grad += ...`.
-        results = flushing(rule)(weight, grad.copy(), *state, *settings, tiny)
+        results = flush_subnormals(rule)(weight, grad.copy(), *state, *settings, tiny)
         for old, new in zip([weight, *state], results):
             old[...] = new
 

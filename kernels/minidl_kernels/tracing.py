@@ -3,7 +3,7 @@
 The formula is called once on symbols, which write down what is done to them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from minidl_kernels.interface import Formula
+from minidl_kernels.interface import Formula, flush_subnormals
 
 ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "where")
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
@@ -62,7 +62,7 @@ _by_code: dict[int, Formula] = {}
 
 
 def canonical(formula: Formula) -> Formula:
-    """Each run of a `lambda` line makes a new function. To compile it once, stand in the first."""
+    """Each run of a `lambda` line makes a new function. Give the first, for caches."""
     if type(formula) is not FunctionType or formula.__closure__ or formula.__defaults__:
         return formula
     return _by_code.setdefault(id(formula.__code__), formula)
@@ -85,3 +85,8 @@ def is_traceable(formula: Formula, arguments: int) -> bool:
     except (TypeError, AttributeError):  # the second is for an array's own, such as `x.sum()`
         return False
     return all(program.steps[i][0] not in COMPARISONS + LOGIC for i in program.results)
+
+
+def is_elementwise(rule: Formula, state: Sequence[Any], settings: int) -> bool:
+    """Whether an optimizer's rule can be compiled. One that takes a norm, say, cannot."""
+    return is_traceable(flush_subnormals(rule), 2 + len(state) + settings + 1)

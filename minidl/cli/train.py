@@ -17,7 +17,7 @@ from minidl.terminal import format_table, printable
 from minidl.training.callbacks import Callback, Run
 from minidl.training.history import History
 from minidl.training.loop import INTERRUPTED
-from minidl.training.progress import Interrupts
+from minidl.training.progress import DeferredInterrupts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,7 +87,7 @@ class _Saver(Callback):
         self.save()
 
     def save(self) -> None:
-        history, interrupts = self.unsaved, Interrupts()
+        history, interrupts = self.unsaved, DeferredInterrupts()
         if history is None or not (history.epochs or history.stopped):
             return  # nothing has been learnt
         with interrupts.listening(), interrupts:

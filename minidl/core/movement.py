@@ -50,10 +50,10 @@ class Index(Op):
 
     def forward(self, x: Array) -> Array:
         self.x_shape = x.shape
-        return self.backend.pick(x, self.index)
+        return self.backend.index(x, self.index)
 
     def backward(self, grad: Array) -> Gradients:
-        return [self.backend.pick_grad(grad, self.x_shape, self.index)]
+        return [self.backend.index_grad(grad, self.x_shape, self.index)]
 
 
 class Move(Op):

@@ -12,7 +12,7 @@ from minidl.data.pixels import Array
 
 ORIENTATION, BITS_PER_SAMPLE, PHOTOMETRIC = 274, 258, 262  # tags of TIFF, and so of EXIF
 WHITE_IS_ZERO = 0
-TURNS = {
+EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -39,11 +39,11 @@ def upright(image: Image.Image) -> Image.Image:
     """Pillow's `exif_transpose` also rewrites the other tags, and fails on a malformed one."""
     turn = None
     with suppress(Exception):  # a viewer shows a picture whose EXIF cannot be read as it is
-        turn = TURNS.get(int(image.getexif()[ORIENTATION]))
+        turn = EXIF_TRANSPOSES.get(int(image.getexif()[ORIENTATION]))
     return image if turn is None else image.transpose(turn)
 
 
-def deep_grey(image: Image.Image) -> Array:
+def high_depth_grey(image: Image.Image) -> Array:
     """(height, width, 2): grey and alpha in 0..1, of a picture with over 8 bits a pixel."""
     tags, values = getattr(image, "tag_v2", {}), np.asarray(upright(image))
     white = 1 if image.mode == "F" else 4095 if tags.get(BITS_PER_SAMPLE) == (12,) else 65535

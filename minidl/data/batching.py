@@ -100,7 +100,7 @@ def check_readable(dataset: Dataset, validation: Dataset | None = None) -> None:
     samples = [(part, index) for part in parts for index in range(len(part))]
 
     def try_some(start: int) -> list[str | None]:
-        return [part._problem(index) for part, index in samples[start : start + 8]]
+        return [part._read_error(index) for part, index in samples[start : start + 8]]
 
     with ThreadPoolExecutor(threads.count(), "minidl") as pool:
         found = chain.from_iterable(pool.map(try_some, range(0, len(samples), 8)))
@@ -120,18 +120,18 @@ def _gather(dataset: ArrayDataset, indices: Array) -> Array:
 
 def _read_ahead(dataset: Dataset, groups: list[Array], key: int | None) -> Iterator[Array]:
     """Each batch is read while the caller trains on the one before."""
-    job = _Job(dataset, groups[0], key)
+    job = _Prefetch(dataset, groups[0], key)
     try:
         for following in groups[1:]:
             ready = [job.result()]
-            job = _Job(dataset, following, key)
+            job = _Prefetch(dataset, following, key)
             yield ready.pop()
         yield job.result()
     finally:
         job.cancel()
 
 
-class _Job:
+class _Prefetch:
     """One batch, read on threads that end with it, so no pool outlives a loop or meets a fork."""
 
     def __init__(self, dataset: Dataset, indices: Array, key: int | None) -> None:
@@ -161,7 +161,7 @@ class _Job:
 
     def result(self) -> Array:
         if self.process != os.getpid():  # a fork left the threads behind
-            return _Job(self.dataset, self.indices, self.key).result()
+            return _Prefetch(self.dataset, self.indices, self.key).result()
         for thread in self.threads:
             thread.join()
         if self.errors:

@@ -32,7 +32,7 @@ class Dataset:
         """Write one sample into `out`, augmented if given `rng`. Called from several threads."""
         raise NotImplementedError(f"{type(self).__name__} must define read(index, out, rng)")
 
-    def _problem(self, index: int) -> str | None:
+    def _read_error(self, index: int) -> str | None:
         """Why this sample's file cannot be read, if it has one that cannot."""
         return None
 
@@ -99,7 +99,7 @@ class Dataset:
         names = [str(name) for name in classes]
         number = {name: position for position, name in enumerate(names)}
         if len(number) < len(names):
-            raise ValueError(f"class names must differ from each other: {_some(names)}")
+            raise ValueError(f"class names must differ from each other: {_abbreviated(names)}")
         if self.classes is None:  # numbers keep their values
             if self.labels.dtype.kind == "i" and self.labels.size == len(self):
                 for label in self.labels[(self.labels < 0) | (self.labels >= len(names))]:
@@ -107,13 +107,15 @@ class Dataset:
             return self.labels, names
         used = self.classes if self._one_hot else [self.classes[i] for i in self._numbers_in_use()]
         if unknown := [name for name in used if name not in number]:
-            raise ValueError(f"unknown class {_some(unknown)}: the classes are {_some(names)}")
+            raise ValueError(
+                f"unknown class {_abbreviated(unknown)}: the classes are {_abbreviated(names)}"
+            )
         table = np.array([number.get(name, -1) for name in self.classes], np.int64)
         if not self._one_hot:
-            return _frozen(table[self.labels.astype(np.int64)]), names
+            return _read_only(table[self.labels.astype(np.int64)]), names
         rows = np.zeros((len(self), len(names)), self.labels.dtype)
         rows[:, table] = self.labels
-        return _frozen(rows), names
+        return _read_only(rows), names
 
     def _numbers_in_use(self) -> Array:
         return np.unique(self.labels).astype(np.int64)
@@ -135,7 +137,7 @@ class ArrayDataset(Dataset):
         super().__init__(x.shape[1:], y, classes)
         if x.ndim == 0 or len(x) != len(self.labels):
             raise ValueError(f"inputs of shape {x.shape} do not go with {len(self.labels)} labels")
-        self.x = _frozen(np.ascontiguousarray(x, np.float32))
+        self.x = _read_only(np.ascontiguousarray(x, np.float32))
 
     def read(self, index: int, out: Array, rng: np.random.Generator | None = None) -> None:
         out[...] = self.x[index]
@@ -150,7 +152,9 @@ class ArrayDataset(Dataset):
         return self.x.copy(), self.labels.copy()
 
     def _take(self, positions: Array) -> Dataset:
-        return self._replace(x=_frozen(self.x[positions]), labels=_frozen(self.labels[positions]))
+        return self._replace(
+            x=_read_only(self.x[positions]), labels=_read_only(self.labels[positions])
+        )
 
 
 class Selection(Dataset):
@@ -169,9 +173,9 @@ class Selection(Dataset):
         part, index = self._find(index)
         part.read(index, out, rng if part.augmented else None)
 
-    def _problem(self, index: int) -> str | None:
+    def _read_error(self, index: int) -> str | None:
         part, index = self._find(index)
-        return part._problem(index)
+        return part._read_error(index)
 
     def _fingerprint(self, index: int) -> bytes | None:
         part, index = self._find(index)
@@ -240,19 +244,19 @@ def _encode(y: ArrayLike) -> tuple[Array, list[str] | None]:
     if labels.ndim == 0 or labels.dtype.kind not in "biufUST":
         raise TypeError("labels must be numbers or text, one per sample, with none missing")
     if labels.dtype.kind in "biuf":
-        return _frozen(labels.astype(np.float32 if labels.dtype.kind == "f" else np.int64)), None
+        return _read_only(labels.astype(np.float32 if labels.dtype.kind == "f" else np.int64)), None
     if labels.size != len(labels):
         raise ValueError(f"expected one class name per sample, not shape {labels.shape}")
     text = labels.astype(str) if labels.dtype.kind == "S" else labels
     names, numbers = np.unique(text.ravel(), return_inverse=True)
     check_spelling(names.tolist())
-    return _frozen(numbers.astype(np.int64)), names.tolist()
+    return _read_only(numbers.astype(np.int64)), names.tolist()
 
 
-def _frozen(array: Array) -> Array:
+def _read_only(array: Array) -> Array:
     array.flags.writeable = False  # batches share this memory
     return array
 
 
-def _some(names: Sequence[str]) -> str:
+def _abbreviated(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")

@@ -91,7 +91,7 @@ class ImageDataset(Dataset):
             return steps[0], steps[1:]
         return self.resize, steps
 
-    def _problem(self, index: int) -> str | None:
+    def _read_error(self, index: int) -> str | None:
         try:
             self.cache.check(self.paths[index], self._steps(True)[0], self.preprocessing.mode)
         except ValueError as error:
@@ -120,14 +120,14 @@ class Cache:
     def __init__(self, budget: int) -> None:
         self.budget = self.free = budget
         self.pictures: dict[tuple[Path, Resize], Array] = {}
-        self.sound: set[Path] = set()  # files that have been decoded, kept or not
+        self.decodable: set[Path] = set()  # files that have been decoded, kept or not
 
     def load(self, path: Path, resize: Resize, mode: str) -> Array:
         pixels = self.pictures.get((path, resize))
         if pixels is None:
             pixels = decode(path, px.check_size(resize.size), mode, resize.resample)
             pixels.flags.writeable = False
-            self.sound.add(path)
+            self.decodable.add(path)
             cost = pixels.nbytes
             if cost <= self.free:
                 self.free -= cost
@@ -136,12 +136,12 @@ class Cache:
 
     def check(self, path: Path, resize: Resize, mode: str) -> None:
         """Raise what `load` would. While there is room the picture is kept, so no work is lost."""
-        if path not in self.sound:
+        if path not in self.decodable:
             if self.free >= math.prod(px.check_size(resize.size)) * px.CHANNELS[mode]:
                 self.load(path, resize, mode)
             else:
                 verify(path)
-                self.sound.add(path)
+                self.decodable.add(path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self.budget,)  # a worker process is sent the paths, not the pixels

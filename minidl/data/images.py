@@ -62,7 +62,7 @@ def verify(path: FilePath) -> None:
 def _pixels(image: Image.Image, size: tuple[int, int] | None, mode: str, resample: str) -> Array:
     appearance.load(image)
     if image.mode.startswith(("I", "F")):  # Pillow's `convert` would clip these at 255
-        return _from_deep_grey(appearance.deep_grey(image), size, mode, resample)
+        return _from_high_depth_grey(appearance.high_depth_grey(image), size, mode, resample)
     colours, image = appearance.srgb_transform(image), appearance.upright(image)
     if colours and (mode == "RGBA" or image.has_transparency_data):
         alpha = image.convert("RGBA").getchannel("A")
@@ -89,7 +89,9 @@ def _convert(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _from_deep_grey(pixels: Array, size: tuple[int, int] | None, mode: str, resample: str) -> Array:
+def _from_high_depth_grey(
+    pixels: Array, size: tuple[int, int] | None, mode: str, resample: str
+) -> Array:
     if mode != "RGBA":
         pixels = np.where(pixels[..., 1:], pixels[..., :1], 1)  # on white
     pixels = px.resize(pixels, size, resample) if size else pixels
@@ -100,18 +102,18 @@ def _from_deep_grey(pixels: Array, size: tuple[int, int] | None, mode: str, resa
 def _opened(source: Source) -> Iterator[Image.Image]:
     """The image; whatever goes wrong while it is in use becomes one error that names the file."""
     if isinstance(source, Image.Image):
-        with _blame(getattr(source, "filename", "") or "the image"):
+        with _errors_naming(getattr(source, "filename", "") or "the image"):
             yield source
     elif isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        with path.open("rb") as file, _blame(source):
+        with path.open("rb") as file, _errors_naming(source):
             yield _identify(file, path.suffix.lower())
     else:
         raise TypeError(f"expected a path or a Pillow image, not {type(source).__name__}")
 
 
 @contextmanager
-def _blame(name: object) -> Iterator[None]:
+def _errors_naming(name: object) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:

@@ -83,14 +83,14 @@ class Preprocessing:
             raise ValueError(f"bad preprocessing: {' '.join(str(error)[:300].split())}") from None
 
 
-def normalizing(preprocessing: Preprocessing | None) -> list[Normalize]:
+def normalize_steps(preprocessing: Preprocessing | None) -> list[Normalize]:
     steps = preprocessing.transform if preprocessing else ()
     return [step for step in steps if isinstance(step, Normalize)]
 
 
-def black_and_white(preprocessing: Preprocessing | None) -> tuple[Array, Array]:
+def pixel_range(preprocessing: Preprocessing | None) -> tuple[Array, Array]:
     """What the darkest and the brightest pixel become on their way to the model."""
     ends = np.array([[0.0], [1.0]])
-    for step in normalizing(preprocessing):
+    for step in normalize_steps(preprocessing):
         ends = (ends - step.mean) / step.std
     return ends[0], ends[1]

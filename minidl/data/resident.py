@@ -8,8 +8,8 @@ from minidl.core.tensor import Tensor
 from minidl.data.pixels import Array
 from minidl.runtime.devices import backend_for
 
-SHARE = 1 / 8  # of the free memory. Training needs the rest
-PIECE = 64 << 20  # bytes sent at once, which bounds the pinned memory that they pass through
+MAX_MEMORY_FRACTION = 1 / 8  # of the free memory. Training needs the rest
+CHUNK_BYTES = 64 << 20  # bytes sent at once, which bounds the pinned memory that they pass through
 
 _copies: dict[tuple[int, str], Tensor] = {}
 
@@ -19,9 +19,9 @@ def on_device(samples: Array, device: str) -> Tensor | None:
     if (base := samples.base) is not None and np.asarray(base).flags.writeable:
         return None  # it could change behind the copy's back
     key, backend = (id(samples), device), backend_for(device)
-    if key not in _copies and 0 < samples.nbytes <= SHARE * backend.free_bytes():
+    if key not in _copies and 0 < samples.nbytes <= MAX_MEMORY_FRACTION * backend.free_bytes():
         copy = backend.empty(samples.shape, samples.dtype)
-        step = max(1, PIECE // samples[0].nbytes)
+        step = max(1, CHUNK_BYTES // samples[0].nbytes)
         for start in range(0, len(samples), step):
             backend.overwrite(copy[start : start + step], samples[start : start + step])
         _copies[key] = Tensor.wrap(copy, device)

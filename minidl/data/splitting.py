@@ -23,7 +23,7 @@ def split(
     if stratify and dataset.classes and len(np.unique(labels, axis=0)) == len(labels):
         raise ValueError("no class has 2 different samples, so none can be on both sides")
     groups = _strata(labels, fraction) if stratify else np.zeros(len(labels), int)
-    held_out = _draw(groups, fraction, np.random.default_rng(seed))[copy_of]
+    held_out = _stratified_sample(groups, fraction, np.random.default_rng(seed))[copy_of]
     return dataset.subset(~held_out), dataset.subset(held_out)._replace(augmented=False)
 
 
@@ -45,7 +45,7 @@ def _strata(labels: Array, fraction: float) -> Array:
     return np.zeros(len(labels), int)
 
 
-def _draw(groups: Array, fraction: float, rng: np.random.Generator) -> Array:
+def _stratified_sample(groups: Array, fraction: float, rng: np.random.Generator) -> Array:
     """A mask that picks `fraction` of each group."""
     counts = np.bincount(groups)
     # Round each share down, then hand the samples left over to the largest remainders.

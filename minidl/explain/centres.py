@@ -20,11 +20,11 @@ def placement(trace: Trace, last: Step) -> Array:
             # Where a gate or a bias joins a map, it is the map that has a place.
             source = max(step.sources, key=lambda s: s.is_map * math.prod(s.value.shape[1:3]))
             source = source if source.is_map else trace.input
-            placements[step] = placements[source] @ _onto(source, step)
+            placements[step] = placements[source] @ _to_source(source, step)
     return placements[last] if last in placements else _stretch(trace.input, last)
 
 
-def _onto(source: Step, step: Step) -> Array:
+def _to_source(source: Step, step: Step) -> Array:
     """From a step's positions to those of its source."""
     op = step.op
     if op.window:
@@ -54,7 +54,7 @@ def _matrix(scales: Any, offsets: Any) -> Array:
     return np.array([[scales[0], 0, offsets[0]], [0, scales[1], offsets[1]], [0, 0, 1]], float)
 
 
-def lay_over(values: Array, placement: Array, size: Pair, shrink: int = 1) -> Array:
+def to_picture_grid(values: Array, placement: Array, size: Pair, shrink: int = 1) -> Array:
     """The map at the picture's `size`, divided by `shrink`. It fades out past its outer cells."""
     grid = [-(-length // shrink) for length in size]
     scales = np.divide(size, grid)

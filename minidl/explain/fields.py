@@ -14,7 +14,7 @@ import numpy as np
 
 from minidl import plots
 from minidl.checks import check_pair
-from minidl.explain.inputs import one_picture, visible
+from minidl.explain.inputs import as_rgb, one_picture
 from minidl.explain.maps import picture_shape
 from minidl.explain.results import Result
 from minidl.explain.trace import Step, Trace
@@ -68,7 +68,7 @@ def receptive_field(
     trace = Trace(model, x)
     step = trace.layer(layer)
     trace.node(step)
-    edges = all_edges(trace)[step]
+    edges = all_boxes(trace)[step]
     edges = edges[:, 0] if step.is_map else _joined([edges]).reshape(4, 1, 1, 1)
     rows, columns = edges.shape[1:3]
     row, column = (
@@ -78,7 +78,7 @@ def receptive_field(
         raise ValueError(f"layer {layer} has {rows}x{columns} positions, so no {position}")
     top, left, bottom, right = as_pixels(edges[:, row, column, 0]).tolist()
     title = f"Layer {layer}, row {row}, column {column}"
-    return Field(top, left, bottom, right, title, visible(model, x))
+    return Field(top, left, bottom, right, title, as_rgb(model, x))
 
 
 def as_pixels(edges: Array) -> Array:
@@ -86,17 +86,17 @@ def as_pixels(edges: Array) -> Array:
     return np.where(np.isfinite(edges), np.abs(edges), 0).astype(np.int32)
 
 
-def all_edges(trace: Trace) -> dict[Step, Array]:
+def all_boxes(trace: Trace) -> dict[Step, Array]:
     """For each step, an array of shape (4, *its shape without channels, 1)."""
     rows, columns = np.indices(trace.input.value.shape[1:3], np.float32)
     edges = {trace.input: np.stack([rows, columns, -rows - 1, -columns - 1])[:, None, ..., None]}
     for step in list(trace.steps.values())[1:]:
-        boxes = _through(step, [edges[source] for source in step.sources])
+        boxes = _propagate(step, [edges[source] for source in step.sources])
         edges[step] = np.broadcast_to(boxes, (4, *step.value.shape[:-1], 1))
     return edges
 
 
-def _through(step: Step, given: list[Array]) -> Array:
+def _propagate(step: Step, given: list[Array]) -> Array:
     """The boxes of an op's output, from those of its inputs and the traits that it declares."""
     op, first, ndim = step.op, given[0], step.value.ndim
     aligned = ndim and all(source.value.ndim == ndim for source in step.sources)

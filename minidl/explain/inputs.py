@@ -7,7 +7,7 @@ import numpy as np
 
 from minidl.core.tensor import Tensor
 from minidl.data import batches
-from minidl.data.preprocessing import black_and_white
+from minidl.data.preprocessing import pixel_range
 from minidl.nn import Module
 from minidl.training.prediction import as_inputs
 from minidl_kernels import Array
@@ -31,9 +31,9 @@ def one_picture(model: Module, inputs: Any) -> Tensor:
     return x
 
 
-def visible(model: Module, x: Tensor) -> Array:
+def as_rgb(model: Module, x: Tensor) -> Array:
     """The first picture of a batch as RGB in 0..1, with any normalisation undone."""
-    black, white = black_and_white(x.preprocessing or model.preprocessing)
+    black, white = pixel_range(x.preprocessing or model.preprocessing)
     pixels = np.nan_to_num((x.numpy()[0] - black) / (white - black))
     pixels = pixels[..., :3] if pixels.shape[2] in (3, 4) else pixels.mean(2, keepdims=True)
     low, high = min(pixels.min(), 0), max(pixels.max(), 1)

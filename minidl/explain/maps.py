@@ -7,11 +7,11 @@ import numpy as np
 
 from minidl.checks import check_int
 from minidl.core.tensor import Tensor
-from minidl.data.preprocessing import black_and_white
+from minidl.data.preprocessing import pixel_range
 from minidl.explain.centres import placement
-from minidl.explain.inputs import one_picture, visible
+from minidl.explain.inputs import as_rgb, one_picture
 from minidl.explain.results import Picture
-from minidl.explain.trace import Step, Target, Trace, looking
+from minidl.explain.trace import Step, Target, Trace, inspecting
 from minidl.nn import Module
 from minidl.ops.probabilities import final_logits
 from minidl_kernels import Array
@@ -23,10 +23,12 @@ def saliency(model: Module, x: Any, target: Target = None) -> Picture:
     """How fast a class's score changes with each pixel: the largest slope among its channels."""
     x = one_picture(model, x)
     trace = Trace(model, x)
-    return Picture(_title("Saliency", trace, target), slopes(trace, target), visible(model, x))
+    return Picture(
+        _title("Saliency", trace, target), pixel_gradients(trace, target), as_rgb(model, x)
+    )
 
 
-def slopes(trace: Trace, target: Target) -> Array:
+def pixel_gradients(trace: Trace, target: Target) -> Array:
     return np.abs(trace.gradients(target)[trace.input][0]).max(2)  # type: ignore[no-any-return]
 
 
@@ -51,7 +53,7 @@ def grad_cam(
         raise ValueError("Grad-CAM needs a layer whose output has rows and columns")
     values = class_activation(trace, step, target, by_position)
     title = _title("Grad-CAM", trace, target)
-    return Picture(title, values, visible(model, x), placement(trace, step))
+    return Picture(title, values, as_rgb(model, x), placement(trace, step))
 
 
 def last_map(trace: Trace) -> Step | None:
@@ -98,12 +100,12 @@ def occlusion(
             copy[square] = colour
         batch = Tensor(covered, device=model.device)
         batch.preprocessing = x.preprocessing
-        with looking(model):
+        with inspecting(model):
             scores = final_logits(model(batch)).numpy().reshape(len(some), -1) @ weights
         for score, square in zip(scores, some):
             falls[square] += before - score
             counts[square] += 1
-    return Picture(_title("Occlusion", trace, target), falls / counts, visible(model, x))
+    return Picture(_title("Occlusion", trace, target), falls / counts, as_rgb(model, x))
 
 
 def excite(
@@ -117,7 +119,7 @@ def excite(
 ) -> Picture:
     """The picture that most excites a channel, found by gradient ascent from grey noise."""
     shape = picture_shape(model, input_shape)
-    black, white = black_and_white(model.preprocessing)
+    black, white = pixel_range(model.preprocessing)
     pixels = np.random.default_rng(seed).uniform(0.45, 0.55, (1, *shape))
     for rate in np.linspace(0.08, 0.01, check_int(steps, "steps")):
         trace = Trace(model, Tensor(black + pixels * (white - black)))
@@ -131,7 +133,7 @@ def excite(
         grad = trace.backward(trace.node(step), wanted)[trace.input] * (white - black)
         pixels = np.clip(pixels + rate * grad / (np.sqrt(np.mean(grad**2)) or 1), 0, 1)
     x = Tensor(black + pixels * (white - black))
-    return Picture(f"layer {layer}, channel {channel}", x.numpy()[0], visible(model, x))
+    return Picture(f"layer {layer}, channel {channel}", x.numpy()[0], as_rgb(model, x))
 
 
 def picture_shape(model: Module, given: Sequence[int] | None) -> tuple[int, ...]:

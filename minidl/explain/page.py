@@ -16,8 +16,8 @@ from PIL import Image
 
 from minidl.checks import check_int
 from minidl.explain import maps, stages
-from minidl.explain.centres import lay_over, placement
-from minidl.explain.inputs import one_picture, visible
+from minidl.explain.centres import placement, to_picture_grid
+from minidl.explain.inputs import as_rgb, one_picture
 from minidl.explain.trace import Trace
 from minidl.files import FilePath, write_atomically
 from minidl.nn import Module
@@ -60,16 +60,16 @@ def _content(model: Module, source: Any, channels: int) -> dict[str, Any]:
     for number in np.argsort(-chances, kind="stable")[:MOST_CLASSES].tolist():
         if last:
             cells = maps.class_activation(trace, last, number, by_position=True)
-            heat = lay_over(cells, place, size, shrink)
+            heat = to_picture_grid(cells, place, size, shrink)
         else:
-            heat = maps.slopes(trace, number)
+            heat = maps.pixel_gradients(trace, number)
         name = names[number] if isinstance(names[number], str) else trace.label(number)
         answer = {"value" if trace.is_regression else "probability": float(chances[number])}
-        classes.append({"name": name, "heat": stages.shades(heat)} | answer)
+        classes.append({"name": name, "heat": stages.quantize(heat)} | answer)
     weights = sum(weight.size for weight in model.parameters())
     return {
         "subtitle": f"One picture through a network of {weights:,} weights",
-        "picture": _png(visible(model, x)),
+        "picture": _png(as_rgb(model, x)),
         "size": x.shape[1:3],
         "classes": classes,
         "classCount": len(names),

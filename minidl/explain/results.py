@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minidl import plots
-from minidl.explain.centres import lay_over
+from minidl.explain.centres import to_picture_grid
 from minidl.files import FilePath
 from minidl.plots.pictures import draw
 from minidl_kernels import Array
@@ -62,7 +62,7 @@ class Picture(Result):
         """The heat map at the picture's size, each value at the centre of its receptive field."""
         if self.placement is None:
             return self.values
-        return lay_over(self.values, self.placement, (len(self.image), self.image.shape[1]))
+        return to_picture_grid(self.values, self.placement, (len(self.image), self.image.shape[1]))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.values, dtype, copy=copy)

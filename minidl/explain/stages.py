@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from minidl.explain.fields import all_edges, as_pixels
+from minidl.explain.fields import all_boxes, as_pixels
 from minidl.explain.trace import Step, Trace, op_name
 from minidl_kernels import Array, Pair, Window
 
@@ -67,7 +67,7 @@ def describe(trace: Trace, channels: int) -> list[dict[str, Any]]:
     for stage in stages:
         stage.channels = _most_active(stage, channels)
     limit = _fair_limit([stage.cost() for stage in stages], BUDGET)
-    edges, grads = all_edges(trace), trace.gradients(None)
+    edges, grads = all_boxes(trace), trace.gradients(None)
     columns = []
     for stage in stages:
         column = _outline(stage) | {"sources": [stages.index(s) for s in stage.sources]}
@@ -170,13 +170,15 @@ def _pictures(stage: Stage, edges: Array) -> dict[str, Any]:
     boxes = edges[:, 0, ..., 0]
     return {
         # Single values on a scale each would all look alike.
-        "maps": np.stack([shades(values) for values in maps]) if maps[0].size > 1 else shades(maps),
+        "maps": np.stack([quantize(values) for values in maps])
+        if maps[0].size > 1
+        else quantize(maps),
         "rows": as_pixels(boxes[0::2].min(2)).T.tolist(),
         "columns": as_pixels(boxes[1::2].min(1)).T.tolist(),
     }
 
 
-def shades(values: Array) -> Array:
+def quantize(values: Array) -> Array:
     """Scaled to fill -127..127, which is all that a picture needs."""
     values = np.nan_to_num(values, posinf=0, neginf=0)
     high = np.abs(_inner(values)).max() or np.abs(values).max() or 1
@@ -205,7 +207,7 @@ def _sum_numbers(stage: Stage, region: Region, _: Any) -> dict[str, Any]:
 
 def _window_numbers(stage: Stage, region: Region) -> dict[str, Any]:
     window = stage.op.window
-    under = tuple(_under(window, part, axis) for axis, part in enumerate(region))
+    under = tuple(_input_span(window, part, axis) for axis, part in enumerate(region))
     x = stage.op.backend.download(stage.steps[0].operands[0])[0][under]
     return {"window": window._asdict(), "origin": [part.start for part in under], "input": x}
 
@@ -253,7 +255,7 @@ WORKINGS = {
 }
 
 
-def _under(window: Window, positions: slice, axis: int) -> slice:
+def _input_span(window: Window, positions: slice, axis: int) -> slice:
     """The part of the input that the window reads at those positions."""
     first, last = (
         n * window.stride[axis] - window.before[axis] for n in (positions.start, positions.stop - 1)

@@ -48,7 +48,7 @@ class Step:
 
 
 @contextmanager
-def looking(model: Module) -> Iterator[None]:
+def inspecting(model: Module) -> Iterator[None]:
     """Evaluate, and leave the model and the random numbers as they were."""
     model.parameters()  # raises if a layer is unbuilt: running it would create weights
     state = randomness.get_state()
@@ -68,7 +68,7 @@ class Trace:
         self._names = {id(module): name for name, module in model.named_modules()}
         self._inside: tuple[str, bool] = "", False  # the running module: its name; is it a layer?
         plain = use_backend("im2col") if backend_for("cpu").fuses else nullcontext()
-        with looking(model), plain, graph.set_grad_enabled(True):
+        with inspecting(model), plain, graph.set_grad_enabled(True):
             start = self._start(x)
             with hooks.attached(self._note_op), observe(self._note_module):
                 self.output: Tensor = model(start)

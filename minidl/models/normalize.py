@@ -9,7 +9,7 @@ from minidl import nn
 from minidl.checks import check_images, layout_hint
 from minidl.core.tensor import Tensor
 from minidl.data import Preprocessing, transforms
-from minidl.data.preprocessing import normalizing
+from minidl.data.preprocessing import normalize_steps
 from minidl.errors import ShapeError
 from minidl.nn.built_in import Layer, built_in
 from minidl.ops.host import check_on_host
@@ -31,7 +31,7 @@ class Normalize(Layer):
             raise ShapeError(f"expected {len(shift)} channels, got {x.shape}{layout_hint(x.shape)}")
         # A dataset's batch says how it was made. Other input is taken to be made the model's way.
         made = x.preprocessing or self.preprocessing
-        done = normalizing(made)
+        done = normalize_steps(made)
         for step in done:
             scale, shift = scale * step.std, shift + scale * step.mean
         if not (done or x.preprocessing) and x.size:

@@ -132,10 +132,10 @@ class Module:
 
     def named_modules(self) -> list[tuple[str, "Module"]]:
         """Itself (named "") and every module inside it, each once, with dotted names."""
-        return list(_walk(self))
+        return list(_named_modules(self))
 
     def modules(self) -> list["Module"]:
-        return [module for _, module in _walk(self)]
+        return [module for _, module in _named_modules(self)]
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor worth saving, each once: parameters, and constants such as statistics."""
@@ -218,7 +218,9 @@ class Module:
     @property
     def device(self) -> str:
         """Where it was moved or built. Until then, where the modules inside it are."""
-        return self._device or next((m._device for _, m in _walk(self) if m._device), "cpu")
+        return self._device or next(
+            (m._device for _, m in _named_modules(self) if m._device), "cpu"
+        )
 
     @device.setter
     def device(self, device: str) -> None:
@@ -273,7 +275,7 @@ def _keeping_tensors(init: Callable[..., None]) -> Any:
     return wrapped
 
 
-def _walk(root: Module) -> Iterator[tuple[str, Module]]:
+def _named_modules(root: Module) -> Iterator[tuple[str, Module]]:
     seen, todo = set(), [("", root)]
     while todo:
         path, module = todo.pop()

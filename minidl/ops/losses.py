@@ -120,7 +120,7 @@ def binary_cross_entropy(scores: Any, labels: Any) -> Tensor:
 
 
 @pure
-def each_against_the_rest(scores: Tensor, labels: Tensor) -> Tensor:
+def one_vs_rest_loss(scores: Tensor, labels: Tensor) -> Tensor:
     """Binary cross-entropy for a sigmoid for each class, where the labels are class numbers."""
     logits = logits_of(scores, "sigmoid")
     return apply_loss(BinaryCrossEntropy(), scores, logits, _one_hot_targets(labels, logits))

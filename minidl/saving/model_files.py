@@ -67,7 +67,7 @@ def pack(model: nn.Module, *, like: Data | None = None) -> tuple[dict[str, Array
         "input_range": input_range,
     }
     try:  # find out now, while the model still exists, if the file would not load
-        _Plan(arrays, info, model if _custom(modules) else None)
+        _LoadPlan(arrays, info, model if _custom(modules) else None)
     except ValueError as error:
         raise ValueError(f"cannot save this model: {error}") from None
     return arrays, info
@@ -77,7 +77,7 @@ def unpack(
     arrays: Mapping[str, Array], info: Mapping[str, Any], *, into: nn.Module | None = None
 ) -> nn.Module:
     """The reverse of `pack`. If anything is wrong, `into` is left as it was."""
-    return _Plan(arrays, info, into).carry_out()
+    return _LoadPlan(arrays, info, into).execute()
 
 
 def _custom(modules: Mapping[str, Entry]) -> list[str]:
@@ -93,7 +93,7 @@ def _checked_range(ends: Any) -> scales.Range | None:
     return low, high
 
 
-class _Plan:
+class _LoadPlan:
     """What loading will do. Making one checks everything and changes nothing."""
 
     def __init__(
@@ -177,7 +177,7 @@ class _Plan:
         if array.dtype.kind != kind or (kind == "f" and array.itemsize < 4):
             raise ValueError(f"{place!r} holds {array.dtype}, which the model cannot use")
 
-    def carry_out(self) -> nn.Module:
+    def execute(self) -> nn.Module:
         tensors = dict(self.existing)
         for name, tensor in tensors.items():  # the same objects, so that optimizers follow
             tensor.replace(self.upload(name, tensor.device).array)

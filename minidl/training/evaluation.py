@@ -14,7 +14,7 @@ from minidl.data import Data, Dataset, as_dataset, batches
 from minidl.nn import Module
 from minidl.tasks import Loss
 from minidl.terminal import format_table
-from minidl.training.metrics import Tally
+from minidl.training.metrics import RunningMetrics
 from minidl.training.numbering import check_numbering, match_classes
 from minidl.training.objective import Objective, check_loss, objective_for
 from minidl_kernels import Array
@@ -70,7 +70,7 @@ def evaluate(
     return result
 
 
-def check_inputs(model: Module, expected: scales.Expected, dataset: Dataset) -> Tensor:
+def check_inputs(model: Module, expected: scales.InputSpec, dataset: Dataset) -> Tensor:
     """Refuse inputs on which a score would mislead. Gives the output for one of them."""
     scales.check_scale(model, expected, dataset)
     output = tasks.trial_output(model, dataset)
@@ -81,15 +81,15 @@ def check_inputs(model: Module, expected: scales.Expected, dataset: Dataset) -> 
 
 def measure(model: Module, dataset: Dataset, objective: Objective, batch_size: int) -> Evaluation:
     """The loss is NaN if any output is."""
-    tally, stream = Tally(objective), batches(dataset, batch_size, device=model.device)
+    metrics, stream = RunningMetrics(objective), batches(dataset, batch_size, device=model.device)
     forward, peaks = automatic.for_batches(partial(tasks.run_model, model), len(stream)), []
     with model.evaluating():
         for x, y in stream:
             output = forward(x)
-            tally.add(objective.score(output, y), output, y)
+            metrics.add(objective.score(output, y), output, y)
             peaks.append(output.array.max().reshape(1))
             del x, output  # their memory serves the next batch
-    tally.read()
-    loss = math.nan if np.isnan(tally.fetch(peaks)).any() else tally.loss
-    confusion = tally.confusion if objective.classes else None
-    return Evaluation(loss, tally.accuracy, confusion, dataset.classes)
+    metrics.read()
+    loss = math.nan if np.isnan(metrics.fetch(peaks)).any() else metrics.loss
+    confusion = metrics.confusion if objective.classes else None
+    return Evaluation(loss, metrics.accuracy, confusion, dataset.classes)

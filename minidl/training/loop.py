@@ -22,11 +22,11 @@ from minidl.training.callbacks import Callback, EachEpoch, EarlyStopping, Run, r
 from minidl.training.checkpoints import Checkpoint
 from minidl.training.evaluation import Evaluation, measure
 from minidl.training.history import History
-from minidl.training.metrics import Tally
+from minidl.training.metrics import RunningMetrics
 from minidl.training.preparation import check_optimizer, prepare
 from minidl.training.recovery import Snapshot
 from minidl.training.schedules import Schedule, has_run_out
-from minidl.training.step import Step, forget_gradients
+from minidl.training.step import TrainStep, forget_gradients
 
 Batch = tuple[Tensor, Tensor]
 INTERRUPTED = "interrupted"
@@ -69,18 +69,18 @@ def fit(
         raise TypeError("resume is True or False: the file to resume from goes in `checkpoint`")
     if resume and checkpoint is None:
         raise ValueError("resume=True needs the checkpoint file to resume from")
-    lesson = prepare(model, train, validation, loss)
+    setup = prepare(model, train, validation, loss)
     run = Run(model, check_optimizer(optimizer, model), hooks, History(), randomness.new_key())
-    step, parts = Step(run, lesson.objective, capture), (lesson.train, lesson.validation)
+    step, parts = TrainStep(run, setup.objective, capture), (setup.train, setup.validation)
     loop = _Loop(run, step, *parts, batch_size, shuffle, steps_per_epoch, verbose)
     if checkpoint is not None:
         loop.checkpoint = Checkpoint(checkpoint, run, loop.settings())
         loop.checkpoint.open(resume)
         reconsider_stop(run)
         had_no_classes = run.history.epochs and not run.history.accuracy
-        if had_no_classes and lesson.objective.classes and not loss:
+        if had_no_classes and setup.objective.classes and not loss:
             raise ValueError(f"{checkpoint} was not trained as a classifier: pass the loss it had")
-    lesson.keep_on(model)
+    setup.store_on(model)
     try:
         with _training(model):
             loop.train(epochs, schedule)
@@ -90,7 +90,7 @@ def fit(
         for hook in hooks:
             hook.after_fit(run)
     if run.history.stopped:
-        progress.say(run.history.stopped, verbose)
+        progress.print_line(run.history.stopped, verbose)
     return run.history
 
 
@@ -106,7 +106,7 @@ def _training(model: Module) -> Iterator[None]:
 @dataclass
 class _Loop:
     run: Run
-    take_step: Step
+    take_step: TrainStep
     dataset: Dataset
     validation: Dataset | None
     batch_size: int
@@ -120,7 +120,7 @@ class _Loop:
         given = self.steps_per_epoch
         self.steps = self.per_pass if given is None else check_int(given, "steps_per_epoch")
         self.objective = self.take_step.objective
-        self.interrupts = progress.Interrupts()
+        self.interrupts = progress.DeferredInterrupts()
 
     def settings(self) -> dict[str, object]:
         """What decides the batches, and so must be the same when a run resumes."""
@@ -143,9 +143,9 @@ class _Loop:
                     run.optimizer.lr = schedule(history.epochs)
                     if not run.optimizer.lr and has_run_out(schedule, history.lr, epochs):
                         return self.stop_at_rate_0(epochs, nothing_done=history.epochs == first)
-                tally = self.train_epoch(stream, f"epoch {history.epochs + 1}/{epochs}")
-                if tally.batches == self.steps:
-                    self.finish_epoch(tally, started, epochs)
+                metrics = self.train_epoch(stream, f"epoch {history.epochs + 1}/{epochs}")
+                if metrics.batches == self.steps:
+                    self.finish_epoch(metrics, started, epochs)
 
     def stop_at_rate_0(self, epochs: int, nothing_done: bool) -> None:
         reason = (
@@ -156,34 +156,34 @@ class _Loop:
             raise ValueError(reason)
         self.run.stop(reason)
 
-    def train_epoch(self, stream: Iterator[Batch], title: str) -> Tally:
-        tally, history, read_at = Tally(self.objective), self.run.history, 0.0
+    def train_epoch(self, stream: Iterator[Batch], title: str) -> RunningMetrics:
+        metrics, history, read_at = RunningMetrics(self.objective), self.run.history, 0.0
         images = self.steps * self.batch_size if self.steps_per_epoch else len(self.dataset)
         with progress.progress_bar(title, images, self.verbose) as bar:
             for step in range(1, self.steps + 1):
                 with self.interrupts:
-                    self.step(stream, tally)
+                    self.step(stream, metrics)
                 if step == self.steps or history.stopped or time.perf_counter() > read_at:
-                    tally.read()
-                    if tally.first_fault:
-                        raise self.diverged("the loss", tally.first_fault)
-                    progress.show_tally(bar, tally)
+                    metrics.read()
+                    if metrics.first_non_finite:
+                        raise self.diverged("the loss", metrics.first_non_finite)
+                    progress.show_metrics(bar, metrics)
                     read_at = time.perf_counter() + READ_EVERY
                 if history.stopped:
                     break
-        return tally
+        return metrics
 
-    def step(self, stream: Iterator[Batch], tally: Tally) -> None:
+    def step(self, stream: Iterator[Batch], metrics: RunningMetrics) -> None:
         run = self.run
         x, y = next(stream)
-        tally.add(*self.take_step(x, y), y)
+        metrics.add(*self.take_step(x, y), y)
         run.step += 1
         for hook in run.callbacks:
             hook.after_step(run)
 
-    def finish_epoch(self, tally: Tally, started: float, epochs: int) -> None:
+    def finish_epoch(self, metrics: RunningMetrics, started: float, epochs: int) -> None:
         run, history = self.run, self.run.history
-        scores = {"loss": tally.loss, "accuracy": tally.accuracy, "lr": float(run.optimizer.lr)}
+        scores = {"loss": metrics.loss, "accuracy": metrics.accuracy, "lr": float(run.optimizer.lr)}
         snapshot = self.checked_weights()
         if self.validation:
             result = self.finite_result(self.validation, "the validation loss")
@@ -191,7 +191,7 @@ class _Loop:
         with self.interrupts:
             self.last_good = snapshot
             history.append(**scores, seconds=time.perf_counter() - started)
-            progress.say(progress.epoch_line(history, epochs), self.verbose)
+            progress.print_line(progress.epoch_line(history, epochs), self.verbose)
             for hook in run.callbacks:
                 hook.after_epoch(run)
             if self.checkpoint:

@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from minidl.core.tensor import Tensor
-from minidl.training.objective import Objective, picked_classes, true_classes
+from minidl.training.objective import Objective, predicted_classes, true_classes
 from minidl_kernels import Array
 
 
-class Tally:
+class RunningMetrics:
     """`add` leaves its values on the device, so no step waits; `read` fetches them together."""
 
     def __init__(self, objective: Objective) -> None:
@@ -17,10 +17,10 @@ class Tally:
         self.confusion = np.zeros((self.classes or 0,) * 2, np.int64)
         self.batches = self.samples = 0
         self.total = 0.0
-        self.first_fault: int | None = None  # the first batch, from 1, with no finite loss
+        self.first_non_finite: int | None = None  # the first batch, from 1, with no finite loss
         self.losses: list[Array] = []
         self.sizes: list[int] = []
-        self.picked: list[Array] = []
+        self.predicted: list[Array] = []
         self.truth: list[Array] = []
 
     def add(self, loss: Tensor, output: Tensor, labels: Tensor) -> None:
@@ -28,7 +28,7 @@ class Tally:
         self.losses.append(loss.to(output.device).array.reshape(1))
         self.sizes.append(len(output))
         if self.classes:
-            self.picked.append(picked_classes(output))
+            self.predicted.append(predicted_classes(output))
             self.truth.append(true_classes(labels.array, output))
 
     def read(self) -> None:
@@ -37,14 +37,14 @@ class Tally:
         for loss, size in zip(self.fetch(self.losses).tolist(), self.sizes):
             self.batches, self.samples = self.batches + 1, self.samples + size
             self.total += loss * size  # a short last batch counts for less
-            if self.first_fault is None and not math.isfinite(loss):
-                self.first_fault = self.batches
+            if self.first_non_finite is None and not math.isfinite(loss):
+                self.first_non_finite = self.batches
         if self.classes:
             truth = np.concatenate(self.truth).astype(np.intp)
             for label in truth[(truth < 0) | (truth >= self.classes)]:
                 raise ValueError(f"label {label} is not one of the {self.classes} classes")
-            np.add.at(self.confusion, (truth, self.fetch(self.picked).astype(np.intp)), 1)
-        self.losses, self.sizes, self.picked, self.truth = [], [], [], []
+            np.add.at(self.confusion, (truth, self.fetch(self.predicted).astype(np.intp)), 1)
+        self.losses, self.sizes, self.predicted, self.truth = [], [], [], []
 
     def fetch(self, arrays: list[Array]) -> Array:
         return self.backend.download(self.backend.xp.concatenate(arrays))

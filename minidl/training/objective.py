@@ -8,13 +8,13 @@ import numpy as np
 from minidl.core import hooks
 from minidl.core.graph import Op
 from minidl.core.tensor import Tensor
-from minidl.ops.losses import binary_cross_entropy, cross_entropy, each_against_the_rest, mse
+from minidl.ops.losses import binary_cross_entropy, cross_entropy, mse, one_vs_rest_loss
 from minidl.ops.probabilities import probability_function
 from minidl.tasks import ONE_CLASS, Loss, class_count, last_function, one_per_output, width
 from minidl_kernels import Array
 
 TRIAL_BATCH = 8
-OUR_LOSSES = mse, cross_entropy, binary_cross_entropy, each_against_the_rest
+OUR_LOSSES = mse, cross_entropy, binary_cross_entropy, one_vs_rest_loss
 
 
 class Objective(NamedTuple):
@@ -53,7 +53,7 @@ def _default_loss(task: str | None, output: Tensor, labels: Array) -> Loss:
     separate = task in ("multilabel", "one_vs_rest") or last_function(output) == "sigmoid"
     if task is None or not (separate or width(output) == 1):
         return cross_entropy
-    return binary_cross_entropy if one_per_output(labels, output) else each_against_the_rest
+    return binary_cross_entropy if one_per_output(labels, output) else one_vs_rest_loss
 
 
 def _without_broadcasting(objective: Objective, output: Tensor, labels: Array) -> Objective:
@@ -94,7 +94,7 @@ def _try_loss(objective: Objective, output: Tensor, labels: Tensor) -> tuple[boo
     return False, crossings
 
 
-def picked_classes(output: Tensor) -> Array:
+def predicted_classes(output: Tensor) -> Array:
     """The class that each output stands for. It stays on the device."""
     if width(output) > 1:
         return output.array.argmax(-1).reshape(-1)  # type: ignore[no-any-return]

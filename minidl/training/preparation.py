@@ -14,16 +14,16 @@ from minidl.training.numbering import check_numbering, match_classes
 from minidl.training.objective import Objective, check_loss, objective_for
 
 
-class Lesson(NamedTuple):
+class Setup(NamedTuple):
     """What a run is to teach a model."""
 
     train: Dataset
     validation: Dataset | None
     task: str | None
     objective: Objective
-    inputs: scales.Expected
+    inputs: scales.InputSpec
 
-    def keep_on(self, model: Module) -> None:
+    def store_on(self, model: Module) -> None:
         """So that `evaluate`, `predict` and the model's file need guess none of it."""
         model.task, model.classes = self.task, self.train.classes
         made, model.input_range, model.input_shape = self.inputs
@@ -32,7 +32,7 @@ class Lesson(NamedTuple):
             set_preprocessing(model, made)
 
 
-def prepare(model: Module, train: Data, validation: Data | None, loss: Loss | None) -> Lesson:
+def prepare(model: Module, train: Data, validation: Data | None, loss: Loss | None) -> Setup:
     check_loss(loss)
     dataset, held_out = as_dataset(train), None if validation is None else as_dataset(validation)
     check_readable(dataset, held_out)
@@ -52,7 +52,7 @@ def prepare(model: Module, train: Data, validation: Data | None, loss: Loss | No
         held_out = match_classes(held_out, dataset.classes, check_inputs(model, meant, held_out))
         if objective.classes and held_out.classes is None:  # only for its check of the labels
             held_out.with_classes([str(number) for number in range(objective.classes)])
-    return Lesson(dataset, held_out, task, objective, inputs)
+    return Setup(dataset, held_out, task, objective, inputs)
 
 
 def check_optimizer(optimizer: Optimizer | None, model: Module) -> Optimizer:

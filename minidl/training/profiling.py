@@ -57,23 +57,23 @@ def profile(model: Module, batch: Any, *, repeats: int = 5) -> Profile:
     if not all(module.built for module in model.modules()):
         model.build(x.shape[1:])
     runs = range(1 + check_int(repeats, "repeats"))  # the first compiles kernels, and is dropped
-    with _undisturbed(model), model.in_mode(True), graph.set_grad_enabled(True):
-        apart = [_Clock(model, by_layer=True).run(x) for _ in runs][1:]
-        fused = [_Clock(model, by_layer=False).run(x) for _ in runs][1:]
+    with _state_restored(model), model.in_mode(True), graph.set_grad_enabled(True):
+        apart = [_Timer(model, by_layer=True).run(x) for _ in runs][1:]
+        fused = [_Timer(model, by_layer=False).run(x) for _ in runs][1:]
 
-    def times(clocks: list[_Clock], module: Module) -> tuple[float, float]:
-        return median(c.forward[module] for c in clocks), median(c.backward[module] for c in clocks)
+    def times(timers: list[_Timer], module: Module) -> tuple[float, float]:
+        return median(c.forward[module] for c in timers), median(c.backward[module] for c in timers)
 
     names = {module: name for name, module in model.named_modules()}
     layers = [
         LayerTime(names.get(module, ""), type(module).__name__, *times(apart, module))
-        for module in apart[0].workers
+        for module in apart[0].active_modules
     ]
     return Profile(layers, *times(fused, model))
 
 
 @contextmanager
-def _undisturbed(model: Module) -> Iterator[None]:
+def _state_restored(model: Module) -> Iterator[None]:
     """Training mode draws dropout masks and moves BatchNorm's statistics."""
     random = randomness.get_state()
     constants = [(t, t.array) for t in model.state().values() if t.role == "constant"]
@@ -85,7 +85,7 @@ def _undisturbed(model: Module) -> Iterator[None]:
             tensor.replace(array)
 
 
-class _Clock:
+class _Timer:
     """One pass forward and back. Each stretch of time goes to the innermost module at work."""
 
     def __init__(self, model: Module, by_layer: bool) -> None:
@@ -93,10 +93,10 @@ class _Clock:
         self.forward: dict[Module, float] = defaultdict(float)
         self.backward: dict[Module, float] = defaultdict(float)
         self.callers = [model]
-        self.workers: dict[Module, None] = {}  # those that computed something, in order
-        self.makers: dict[Node, Module] = {}
+        self.active_modules: dict[Module, None] = {}  # those that computed something, in order
+        self.module_of: dict[Node, Module] = {}
 
-    def run(self, x: Tensor) -> "_Clock":
+    def run(self, x: Tensor) -> "_Timer":
         self.backend, self.mark = x.backend, 0.0
         self.lap()
         with observe(self.time_call if self.by_layer else None):
@@ -104,8 +104,8 @@ class _Clock:
         self.finish(output)
         self.forward[self.model] += self.lap()
         if output.node is not None:
-            self.walk_back(output.node, self.backend.upload(_slopes(output), output.dtype))
-        self.makers.clear()
+            self.time_backward(output.node, self.backend.upload(_random_grad(output), output.dtype))
+        self.module_of.clear()
         return self
 
     def lap(self) -> float:
@@ -118,17 +118,19 @@ class _Clock:
             _ = value.array
 
     def time_call(self, module: Module, inputs: tuple[Any, ...], call: Callable[..., Any]) -> Any:
-        self.hand_over(inputs)
+        self.charge(inputs)
         self.callers.append(module)
-        known = len(self.workers)
+        known = len(self.active_modules)
         output = call(*inputs)
-        self.hand_over(output if isinstance(output, tuple | list) else [output])
-        if len(self.workers) == known and len(module.modules()) == 1:
-            self.workers[module] = None  # a frozen layer leaves no node to show that it worked
+        self.charge(output if isinstance(output, tuple | list) else [output])
+        if len(self.active_modules) == known and len(module.modules()) == 1:
+            self.active_modules[module] = (
+                None  # a frozen layer leaves no node to show that it worked
+            )
         self.callers.pop()
         return output
 
-    def hand_over(self, values: Any) -> None:
+    def charge(self, values: Any) -> None:
         """Charge the current module with `values`, and with the part of the graph behind them."""
         module = self.callers[-1]
         for value in values:
@@ -136,23 +138,23 @@ class _Clock:
         self.forward[module] += self.lap()
         todo = [getattr(value, "node", None) for value in values]
         while todo:
-            if (node := todo.pop()) and not node.is_leaf and node not in self.makers:
-                self.makers[node], self.workers[module] = module, None
+            if (node := todo.pop()) and not node.is_leaf and node not in self.module_of:
+                self.module_of[node], self.active_modules[module] = module, None
                 todo += node.inputs
         self.lap()
 
-    def walk_back(self, root: Node, grad: Any) -> None:
+    def time_backward(self, root: Node, grad: Any) -> None:
         """Each node is given before its op runs, so a lap belongs to the node before."""
-        users = {source: m for node, m in self.makers.items() for source in node.inputs}
+        users = {source: m for node, m in self.module_of.items() for source in node.inputs}
         module = self.model
         self.lap()
         for node, node_grad in graph.backward(root, grad):
             self.backward[module] += self.lap()
-            module = self.makers.get(node) or users.get(node) or self.model
+            module = self.module_of.get(node) or users.get(node) or self.model
             materialize(node_grad)
         self.backward[module] += self.lap()
 
 
-def _slopes(output: Tensor) -> Any:
+def _random_grad(output: Tensor) -> Any:
     """A stand-in for a loss's gradient. Equal values would cancel in a softmax."""
     return np.random.default_rng(0).standard_normal(output.shape)

@@ -8,17 +8,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from minidl.training.history import History
-from minidl.training.metrics import Tally
+from minidl.training.metrics import RunningMetrics
 
 
-def _watched() -> bool:
+def _is_interactive() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
 @contextmanager
 def progress_bar(title: str, total: int, verbose: bool | None) -> Iterator[Any]:
     """A tqdm bar that counts images; None unless a terminal or notebook would show it."""
-    if verbose is False or not _watched():
+    if verbose is False or not _is_interactive():
         yield None
         return
     from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
@@ -29,16 +29,16 @@ def progress_bar(title: str, total: int, verbose: bool | None) -> Iterator[Any]:
         yield bar
 
 
-def show_tally(bar: Any, tally: Tally) -> None:
+def show_metrics(bar: Any, metrics: RunningMetrics) -> None:
     if bar is None:
         return
-    accuracy = "" if tally.accuracy is None else f", accuracy {tally.accuracy:.3f}"
-    bar.set_postfix_str(f"loss {tally.loss:.4f}{accuracy}", refresh=False)
-    bar.update(tally.samples - bar.n)
+    accuracy = "" if metrics.accuracy is None else f", accuracy {metrics.accuracy:.3f}"
+    bar.set_postfix_str(f"loss {metrics.loss:.4f}{accuracy}", refresh=False)
+    bar.update(metrics.samples - bar.n)
 
 
-def say(message: str, verbose: bool | None) -> None:
-    if _watched() if verbose is None else verbose:
+def print_line(message: str, verbose: bool | None) -> None:
+    if _is_interactive() if verbose is None else verbose:
         print(message, flush=True)
 
 
@@ -48,7 +48,7 @@ def epoch_line(history: History, epochs: int) -> str:
     return "  ".join([f"epoch {number}", *parts, f"{history.seconds[-1]:.1f} s"])
 
 
-class Interrupts:
+class DeferredInterrupts:
     """Inside `with`, Ctrl-C waits for the block's end, so that no step is left half done.
 
     A second Ctrl-C does not wait.
@@ -62,13 +62,13 @@ class Interrupts:
         if not main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
             yield  # the signal is somebody else's
             return
-        signal.signal(signal.SIGINT, self._hear)
+        signal.signal(signal.SIGINT, self._on_signal)
         try:
             yield
         finally:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    def _hear(self, *_: object) -> None:
+    def _on_signal(self, *_: object) -> None:
         if self.pressed or not self.holding:
             raise KeyboardInterrupt
         self.pressed = True

@@ -15,12 +15,12 @@ Outcome = tuple[Tensor, Tensor]  # the loss, and the model's output
 Check = Callable[[Run, Objective, Tensor, Tensor], None]
 
 
-class Step:
+class TrainStep:
     def __init__(self, run: Run, objective: Objective, capture: bool | None) -> None:
         self.run, self.objective, self.parts = run, objective, (run.model, run.optimizer)
         self.weights = [*run.model.parameters(), *run.optimizer.params]
         # Not a method, which would close a cycle and keep a graph's memory after `fit` returns.
-        self.plain = partial(_learn, run, objective, self.weights, [_check_reached])
+        self.plain = partial(_train_step, run, objective, self.weights, [_check_reached])
         self.fast: Callable[[Tensor, Tensor], Outcome] = self.plain
         if capture and any(map(_looks_at_gradients, run.callbacks)):
             raise ValueError("capture=True leaves no moment for a callback's after_backward")
@@ -36,7 +36,7 @@ class Step:
         return self.fast(x, y) if same and not hooked else self.plain(x, y)
 
 
-def _learn(
+def _train_step(
     run: Run, objective: Objective, weights: list[Tensor], once: list[Check], x: Tensor, y: Tensor
 ) -> Outcome:
     try:

@@ -14,8 +14,16 @@ from minidl_kernels.cpu.elementwise.fused_loop import MIN_ELEMENTS
 from minidl_kernels.cpu.elementwise.layout import contiguous
 from minidl_kernels.cpu.jit import target
 from minidl_kernels.cpu.products import cost_model, dense, implicit_im2col, sparse_backward
-from minidl_kernels.interface import Array, ConvBlock, Formula, Shape, flushing, from_factors
+from minidl_kernels.interface import (
+    Array,
+    ConvBlock,
+    Formula,
+    Shape,
+    flush_subnormals,
+    from_factors,
+)
 from minidl_kernels.reference import ReferenceBackend
+from minidl_kernels.tracing import is_elementwise
 from minidl_kernels.window import Window
 
 SMALLEST_NORMAL = {4: float(np.finfo(np.float32).tiny), 8: float(np.finfo(np.float64).tiny)}
@@ -75,7 +83,9 @@ class Im2colBackend(ReferenceBackend):
         state: Sequence[Array],
         settings: Sequence[float],
     ) -> None:
-        _update(flushing(rule), weight, [grad], state, settings)
+        if not is_elementwise(rule, state, len(settings)):
+            return super().update(rule, weight, grad, state, settings)
+        _update(flush_subnormals(rule), weight, [grad], state, settings)
 
     def dropout(self, x: Array, rate: float, key: Array) -> Array:
         return dropout(x, rate, key.item())
@@ -174,9 +184,11 @@ class CpuBackend(Im2colBackend):
         settings: Sequence[float],
     ) -> None:
         x, grad = factors
+        if not is_elementwise(rule, state, len(settings)):  # it must see the whole gradient at once
+            return super().update_from_factors(rule, weight, factors, state, settings)
         if 0 < len(x) <= dense.MAX_SKINNY_ROWS and weight.shape[1] >= 64:
             terms = [*contiguous(x)[:, :, None], *contiguous(grad)]
-            _update(from_factors(flushing(rule), len(x)), weight, terms, state, settings)
+            _update(from_factors(flush_subnormals(rule), len(x)), weight, terms, state, settings)
             return
         step = max(GRAD_CHUNK // weight.shape[1], 1)
         for rows in (slice(start, start + step) for start in range(0, len(weight), step)):

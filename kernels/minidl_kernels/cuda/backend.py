@@ -22,9 +22,8 @@ from minidl_kernels.interface import (
     Graph,
     Shape,
     Update,
-    flushing,
 )
-from minidl_kernels.tracing import is_traceable
+from minidl_kernels.tracing import is_elementwise
 from minidl_kernels.window import Window
 
 DROPOUT = Kernel("dropout", "dropout")
@@ -91,10 +90,10 @@ class CudaBackend(Backend):
             raise RuntimeError("it reads a value from the GPU, which has not computed it yet")
         return self.xp.asnumpy(array)  # type: ignore[no-any-return]
 
-    def pick(self, x: Array, index: tuple[Any, ...]) -> Array:
+    def index(self, x: Array, index: tuple[Any, ...]) -> Array:
         return indexing.pick(self.gpu, self.upload, x, index)
 
-    def pick_grad(self, grad: Array, x_shape: Shape, index: tuple[Any, ...]) -> Array:
+    def index_grad(self, grad: Array, x_shape: Shape, index: tuple[Any, ...]) -> Array:
         dx = self.full(x_shape, 0, grad.dtype)
         indexing.scatter_add(self.gpu, self.upload, dx, index, grad)
         return dx
@@ -142,7 +141,7 @@ class CudaBackend(Backend):
 
     def update_all(self, rule: Formula, changes: Sequence[Update], settings: Array) -> None:
         first = changes[0]
-        if is_traceable(flushing(rule), len(first.state) + settings.shape[1] + 3):
+        if is_elementwise(rule, first.state, settings.shape[1]):
             updates.update(self.gpu, rule, changes, settings)
             return
         for (weight, grad, state), row in zip(changes, settings.astype(first.weight.dtype)):

@@ -11,7 +11,7 @@ from minidl.core.tensor import Tensor
 from minidl.errors import CaptureError
 from minidl.runtime.purity import is_pure
 
-WORTHWHILE = 5  # batches from which a recording pays for itself
+MIN_BATCHES = 5  # batches from which a recording pays for itself
 
 
 class CapturedIfPure:
@@ -32,4 +32,4 @@ class CapturedIfPure:
 
 def for_batches(forward: Callable[[Tensor], Tensor], count: int) -> Callable[[Tensor], Tensor]:
     """The quickest way to run `forward` on so many batches."""
-    return CapturedIfPure(forward) if count >= WORTHWHILE else forward
+    return CapturedIfPure(forward) if count >= MIN_BATCHES else forward

@@ -19,8 +19,10 @@ from minidl.errors import CaptureError
 from minidl.nn.module import is_observed
 from minidl.runtime import sharing
 
-SHAPES = 8  # how many kinds of arguments are remembered, each with memory of its own
-SETTLING = 3  # calls in a row that may leave new tensors behind, such as an optimizer's state
+MAX_PLANS = 8  # how many kinds of arguments are remembered, each with memory of its own
+MAX_WARMUP_CALLS = (
+    3  # calls in a row that may leave new tensors behind, such as an optimizer's state
+)
 TOO_LARGE = "too large"
 
 Plan = Rehearsal | Recording | str | None
@@ -72,7 +74,7 @@ class Captured:
             return result
 
     def record_if_settled(self, last: Rehearsal, arguments: Arguments) -> Plan:
-        if last.unsettled >= SETTLING:
+        if last.unsettled >= MAX_WARMUP_CALLS:
             raise _refusal(
                 "each call leaves a new tensor or gradient behind. Return tensors instead of "
                 "storing them, and update or freeze every weight within the step"
@@ -90,7 +92,7 @@ class Captured:
 
     def remember(self, key: Hashable, plan: Plan) -> None:
         self.plans[key] = plan
-        if len(self.plans) > SHAPES:
+        if len(self.plans) > MAX_PLANS:
             del self.plans[next(iter(self.plans))]
 
 

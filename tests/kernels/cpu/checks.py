@@ -4,8 +4,8 @@ import sys
 
 import numpy as np
 
-from minidl.ops.activations import RELU, logistic
-from minidl_kernels import ConvBlock, Window, get_backend
+from minidl.ops.activations import ReLU, Sigmoid
+from minidl_kernels import Activation, ConvBlock, Window, get_backend
 from tests.kernels.cpu.guards import guarding
 
 REFERENCE = get_backend("reference")
@@ -50,7 +50,10 @@ def check_sparse(draw, x_shape, filters, window, pool, input_grad):
 
     x, w = draw(*x_shape), draw(*window.size, x_shape[3], filters)
     y, winners = get_backend("cpu").max_pool(REFERENCE.conv2d(x, w, None, window, 1), pool)
-    grad, block = draw(*y.shape), ConvBlock(window, 1, RELU, pool)
+    grad, block = (
+        draw(*y.shape),
+        ConvBlock(window, 1, Activation("relu", ReLU.forward, ReLU.backward), pool),
+    )
     grad += 1  # or a lone bias gradient may cancel to almost 0, where no relative error is small
     expected = REFERENCE.conv_block_grads(*wide(grad, y), winners, *wide(x, w), block, [True] * 3)
     actual = sparse_backward.backward(grad, y, winners, x, w, window, pool, input_grad)
@@ -85,7 +88,11 @@ def check_products(draw, rows, depth, columns):
 
 
 def mixed(x, row, column, number):
-    return np.tanh(x) * row + logistic(x * number) / np.sqrt(abs(column) + 1) + np.log(x * x + 1)
+    return (
+        np.tanh(x) * row
+        + Sigmoid.forward(x * number) / np.sqrt(abs(column) + 1)
+        + np.log(x * x + 1)
+    )
 
 
 def check_formulas(draw, rows, columns):

@@ -113,11 +113,11 @@ INDICES = [
 @pytest.mark.parametrize("index", INDICES)
 def test_indexing_follows_numpy(cuda, index):
     x = normal(3, 4, 5)
-    assert_close(cuda.download(cuda.pick(cuda.upload(x, "d"), index)), x[index])
+    assert_close(cuda.download(cuda.index(cuda.upload(x, "d"), index)), x[index])
     grad = normal(*x[index].shape)
     expected = np.zeros(x.shape)
     np.add.at(expected, index, grad)
-    assert_close(cuda.download(cuda.pick_grad(cuda.upload(grad, "d"), x.shape, index)), expected)
+    assert_close(cuda.download(cuda.index_grad(cuda.upload(grad, "d"), x.shape, index)), expected)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_indexing_follows_numpy(cuda, index):
 )
 def test_a_position_out_of_range_does_not_wrap_around(cuda, index):
     with pytest.raises(IndexError):
-        cuda.pick(cuda.full((3, 4), 0, "float32"), index)
+        cuda.index(cuda.full((3, 4), 0, "float32"), index)
 
 
 @given(st.integers(0, 2**64 - 1), st.floats(0, 0.999))
@@ -133,7 +133,7 @@ def test_dropout_draws_the_same_mask_as_the_cpu(cuda, key, rate):
     assert_agrees(cuda, "dropout", normal(20, 30), rate, np.uint64([key]))
 
 
-@pytest.mark.parametrize("rule", [optim.sgd_momentum, lambda w, g, v, lr, *_: (w - lr * g, v**3)])
+@pytest.mark.parametrize("rule", [optim.SGD._momentum, lambda w, g, v, lr, *_: (w - lr * g, v**3)])
 def test_one_launch_updates_many_weights_each_with_its_own_settings(cuda, monkeypatch, rule):
     """More than a table holds, of ragged sizes, some with gradients in factors."""
     monkeypatch.setattr(updates, "MIN_SIZE", 40)

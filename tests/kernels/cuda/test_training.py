@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from minidl.devices import DEVICES
 
 import minidl as md
 from benchmarks.contenders.with_minidl import build, module, trainer
@@ -14,6 +13,7 @@ from benchmarks.networks import NETWORKS, Conv, Dense, Residual, fresh_weights, 
 from benchmarks.tasks import Settings, Task
 from minidl import nn
 from minidl.data import resident
+from minidl.runtime.devices import DEVICES
 from minidl.training import loop
 from minidl_kernels.cuda import connect
 from minidl_kernels.cuda.backend import CudaBackend
@@ -233,10 +233,10 @@ def test_a_dataset_that_can_still_change_is_sent_batch_by_batch(cuda):
         assert (next(iter(md.data.batches(dataset, 4, device="cuda")))[0].numpy() == value).all()
 
 
-@pytest.mark.parametrize("share", [resident.SHARE, 0], ids=["room", "no room"])
+@pytest.mark.parametrize("share", [resident.MAX_MEMORY_FRACTION, 0], ids=["room", "no room"])
 def test_an_array_dataset_stays_on_the_gpu_while_it_lives(cuda, monkeypatch, share):
-    monkeypatch.setattr(resident, "SHARE", share)
-    monkeypatch.setattr(resident, "PIECE", 1000)
+    monkeypatch.setattr(resident, "MAX_MEMORY_FRACTION", share)
+    monkeypatch.setattr(resident, "CHUNK_BYTES", 1000)
     dataset = md.data.as_dataset(PAIR)
     key = id(dataset.x), "cuda"
     for shuffle in False, True:

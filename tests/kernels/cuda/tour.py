@@ -3,10 +3,11 @@
 import numpy as np
 
 from minidl import optim
-from minidl.ops.activations import TANH
-from minidl_kernels import ConvBlock, Update, Window, get_backend
+from minidl.ops.activations import Tanh
+from minidl_kernels import Activation, ConvBlock, Update, Window, get_backend
 from tests.arrays import assert_close, normal
 
+TANH = Activation("tanh", Tanh.forward, Tanh.backward)
 WINDOW = Window((3, 2), stride=(2, 1), dilation=(1, 2), before=(1, 0), after=(1, 1))
 POOL = Window((3, 2), stride=(2, 2), before=(1, 0), after=(1, 1))
 
@@ -60,6 +61,6 @@ def tour(backend, dtype):
     settings, results = np.array([[0.1, 0.01, 0.1, 0.001, 30.0, 1e-8]]), []
     for each in backend, get_backend("reference"):
         weight, grad, *state = (each.upload(a, dtype) for a in (x, x + 1, x / 2, x * x))
-        each.update_all(optim.adam, [Update(weight, grad, state)], each.upload(settings, "d"))
+        each.update_all(optim.Adam.rule, [Update(weight, grad, state)], each.upload(settings, "d"))
         results.append([each.download(array) for array in (weight, *state)])
     assert_close(*results)

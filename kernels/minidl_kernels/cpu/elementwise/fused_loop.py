@@ -21,7 +21,7 @@ from minidl_kernels.cpu.jit.formulas import emit_program, estimate_cycles
 from minidl_kernels.cpu.jit.llvm import Value, VectorBuilder
 from minidl_kernels.cpu.jit.simd import INT, lanes, lanes_in, vector_codegen
 from minidl_kernels.interface import Array, Formula, Shape
-from minidl_kernels.tracing import Program, is_traceable, trace
+from minidl_kernels.tracing import Program, canonical, is_traceable, trace
 
 FULL, ROW, COLUMN, SCALAR = "full", "row", "column", "scalar"
 MIN_ELEMENTS = 8192  # below this, NumPy is done before a kernel has started
@@ -99,7 +99,9 @@ def loop_for(
     ]
     shapes = tuple([() if type(x) is float else x.shape for x in unbroadcast])
     array_types = tuple([(x.shape, x.dtype) for x in operands if type(x) is not float])
-    return _if_compilable(formula, shapes, array_types, num_outputs, threads.count()), unbroadcast
+    return _if_compilable(
+        canonical(formula), shapes, array_types, num_outputs, threads.count()
+    ), unbroadcast
 
 
 def _unbroadcast(x: Array) -> Array:

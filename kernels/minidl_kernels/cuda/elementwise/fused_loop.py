@@ -11,7 +11,7 @@ from minidl_kernels.cuda.runtime import codegen
 from minidl_kernels.cuda.runtime.launch import Gpu, Kernel, macros, pack_width
 from minidl_kernels.cuda.runtime.structs import Struct, divisor
 from minidl_kernels.interface import Array, Formula, Shape
-from minidl_kernels.tracing import is_traceable, trace
+from minidl_kernels.tracing import canonical, is_traceable, trace
 
 Operands = Sequence[Array | float]
 
@@ -58,7 +58,7 @@ def plan(formula: Formula, operands: Operands, summed: bool = False) -> Plan | N
     """None if the formula cannot be compiled for these operands."""
     numbers = (int, float, np.generic)
     array_types = tuple([None if isinstance(x, numbers) else (x.shape, x.dtype) for x in operands])
-    return _plan(formula, array_types, summed)
+    return _plan(canonical(formula), array_types, summed)
 
 
 def apply(gpu: Gpu, plan: Plan, operands: Operands, outputs: Sequence[Array] = ()) -> list[Array]:

@@ -12,7 +12,7 @@ from minidl_kernels.cuda.products import gemm
 from minidl_kernels.cuda.runtime import codegen
 from minidl_kernels.cuda.runtime.launch import BLOCK_SIZE, PACK, Gpu, Kernel, macros
 from minidl_kernels.cuda.runtime.structs import Struct
-from minidl_kernels.interface import Array, Formula, Update, flushing, from_factors
+from minidl_kernels.interface import Array, Formula, Update, flush_subnormals, from_factors
 
 # A gradient of at most this rank and at least this size is never stored: the update computes each
 # element from the gradient's two factors.
@@ -48,7 +48,7 @@ def update(gpu: Gpu, rule: Formula, changes: Sequence[Update], settings: Array) 
         if isinstance(grad, tuple) and 0 < len(grad[0]) <= MAX_RANK and weight.size >= MIN_SIZE:
             terms = *grad[0][:, :, None], *grad[1]
             operands = weight, *terms, *state, *settings[row].astype(dtype), tiny
-            plan = fused_loop.plan(from_factors(flushing(rule), len(grad[0])), operands)
+            plan = fused_loop.plan(from_factors(flush_subnormals(rule), len(grad[0])), operands)
             assert plan
             fused_loop.apply(gpu, plan, operands, [weight, *state])
         else:
@@ -68,7 +68,7 @@ def materialized(gpu: Gpu, grad: Array | tuple[Array, Array]) -> Array:
 def _kernel(rule: Formula, arrays: int, settings: int, capacity: int) -> Kernel:
     order = [0, arrays - 1, *range(1, arrays - 1)]  # a rule takes the gradient second
     arguments = [*(f"ARRAY({n})" for n in order), *(f"SETTING({n})" for n in range(settings))]
-    definitions = codegen.function("formula", flushing(rule), len(arguments) + 1) + macros(
+    definitions = codegen.function("formula", flush_subnormals(rule), len(arguments) + 1) + macros(
         RESULTS=arrays - 1, SETTINGS=settings, CAPACITY=capacity, ARGUMENTS=", ".join(arguments)
     )
     return Kernel("update", "update", PACK, definitions)
