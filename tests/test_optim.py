@@ -168,7 +168,7 @@ class LARS(optim.Optimizer):
 class ByMethods(LARS):
     @staticmethod
     def rule(w, grad, velocity, lr, momentum=0.9, trust=0.02):
-        grad *= trust * np.sqrt((w * w).sum() / np.add.reduce((grad * grad).reshape(-1)))
+        grad *= trust * np.sqrt((w * w).sum() / (grad * grad).sum())
         velocity = momentum * velocity + grad
         return w - lr * velocity, velocity
 
@@ -177,8 +177,7 @@ class ByMethods(LARS):
 @pytest.mark.parametrize("batch, shape", [(2, (30, 70)), (8, (1100, 1000)), (40, (9, 5))])
 def test_a_rule_may_take_the_norm_of_a_whole_weight(device, kind, batch, shape):
     """The first two gradients are kept as factors, and an elementwise rule takes them in pieces."""
-    if device == "cuda" and (kind is ByMethods or batch == 8):
-        pytest.skip("slow" if batch == 8 else "the emulation's arrays have no np.add.reduce")
+    shape = (40, 30) if device == "cuda" and batch == 8 else shape  # emulation is slow
     start, x, target = normal(*shape), normal(batch, shape[0]), normal(batch, shape[1])
     w, expected, velocity = leaf(start, device), start.astype(float), 0
     optimizer = kind([w], lr=0.5, trust=0.1)
@@ -237,3 +236,13 @@ def test_without_exact_reference_counts_a_step_copies_the_weight(monkeypatch):
     w.sum().backward()
     optim.SGD([w], lr=0.25).step()
     assert old() is not w.array and (w.numpy() == 0.75).all()
+
+
+def test_a_ufuncs_reduction_is_not_taken_for_the_ufunc():
+    class Normalized(optim.Optimizer):
+        rule = staticmethod(lambda w, grad, lr: w - lr * grad / np.add.reduce(grad))
+
+    w = leaf([0, 0])
+    w.grad = md.Tensor([1.0, 3.0])
+    Normalized([w], lr=1).step()
+    assert_close(w, [-0.25, -0.75])

@@ -7,12 +7,12 @@ import numpy as np
 
 from minidl import nn
 from minidl.checks import check_images, layout_hint
-from minidl.core.tensor import Tensor
+from minidl.core.tensor import Tensor, apply
 from minidl.data import Preprocessing, transforms
 from minidl.data.preprocessing import normalize_steps
 from minidl.errors import ShapeError
 from minidl.nn.built_in import Layer, built_in
-from minidl.ops.host import check_on_host
+from minidl.ops.host import HostCall
 from minidl_kernels import Array
 
 
@@ -35,16 +35,21 @@ class Normalize(Layer):
         for step in done:
             scale, shift = scale * step.std, shift + scale * step.mean
         if not (done or x.preprocessing) and x.size:
-            # A picture that is being optimised, as in style transfer, drifts as far as it likes.
-            margin = 32 if x.requires_grad or x.role == "parameter" else 0.5
-            check_on_host(partial(_check_range, margin), pixels=x)
+            _check_pixels(x)
         row = (x.shape[2], len(shift))  # broadcasting along a last axis of 3 is slow
         return x * np.full(row, scale) + np.full(row, shift)
 
 
-def _check_range(margin: float, pixels: Array) -> None:
+def _check_pixels(x: Tensor) -> None:
     """Leaves room for added noise, but not for pixels that are normalised or in 0..255."""
-    low, high = float(pixels.min()), float(pixels.max())
+    # A picture that is being optimised, as in style transfer, may drift much further.
+    margin = 32 if x.requires_grad or x.role == "parameter" else 0.5
+    ends = [Tensor.wrap(x.backend.xp.asarray(v), x.device) for v in (x.array.min(), x.array.max())]
+    what = "bare pixels (not from a dataset that has a preprocessing)"
+    apply(HostCall(partial(_check_range, margin), *ends, what=what))
+
+
+def _check_range(margin: float, low: Array, high: Array) -> None:
     if low < -margin or high > 1 + margin:
         raise ValueError(
             f"this model normalises its own input, so it takes pixels in 0..1, not {low:.3g} to "

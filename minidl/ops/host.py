@@ -11,19 +11,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minidl.core.graph import Op
-from minidl.core.tensor import Tensor, apply
 from minidl.runtime.devices import backend_for
 from minidl_kernels import Array, Shape
 
 
 class HostCall(Op):
-    """`function(*values)`, with each of `reads` as a NumPy array. Its keys are for messages."""
+    """`function(*arguments)`, with each as a NumPy array. Errors call them `what`."""
 
-    def __init__(self, function: Callable[..., Any], **reads: Any) -> None:
-        self.function, self.reads = function, reads
+    def __init__(self, function: Callable[..., Any], *arguments: Any, what: str = "labels") -> None:
+        self.function, self.arguments, self.what = function, arguments, what
 
     def call(self) -> Any:
-        return self.function(*map(np.asarray, self.reads.values()))
+        return self.function(*map(np.asarray, self.arguments))
 
     def forward(self) -> Array:
         self.call()
@@ -36,14 +35,10 @@ class FromHost(HostCall):
     output_device: str
 
     def __init__(
-        self, make: Callable[..., Any], shape: Shape, dtype: DTypeLike, device: str, **reads: Any
+        self, make: Callable[..., Any], shape: Shape, dtype: DTypeLike, device: str, *arguments: Any
     ) -> None:
-        super().__init__(make, **reads)
+        super().__init__(make, *arguments)
         self.shape, self.dtype, self.output_device = shape, dtype, device
 
     def forward(self) -> Array:
         return backend_for(self.output_device).upload(self.call(), self.dtype)
-
-
-def check_on_host(check: Callable[..., None], **reads: Any) -> Tensor:
-    return apply(HostCall(check, **reads))

@@ -9,7 +9,7 @@ from minidl.core.graph import Gradients, Op
 from minidl.core.tensor import Tensor, apply, as_tensor, to_same_device
 from minidl.errors import ShapeError
 from minidl.ops.activations import Sigmoid
-from minidl.ops.host import FromHost, check_on_host
+from minidl.ops.host import FromHost, HostCall
 from minidl.ops.logits import OnLogits, apply_loss, logits_of
 from minidl.runtime.purity import pure
 from minidl_kernels import Array, Shape
@@ -104,7 +104,7 @@ def cross_entropy(scores: Any, labels: Any) -> Tensor:
         )
     if given.shape != logits.shape:
         return apply_loss(CrossEntropy(True), scores, logits, _one_hot_targets(given, logits))
-    check_on_host(_check_rows, labels=given)
+    apply(HostCall(_check_rows, given))
     return apply_loss(CrossEntropy(False), scores, logits, _targets(labels, logits))
 
 
@@ -114,7 +114,7 @@ def binary_cross_entropy(scores: Any, labels: Any) -> Tensor:
     scores, given = _check_arguments(scores, labels)
     logits = logits_of(scores, "sigmoid")
     _check_same_shape(logits.shape, given.shape)
-    check_on_host(_check_between, labels=given)
+    apply(HostCall(_check_between, given))
     targets = _targets(labels, logits).reshape(logits.shape)
     return apply_loss(BinaryCrossEntropy(), scores, logits, targets)
 
@@ -194,7 +194,7 @@ def _one_hot_targets(labels: Tensor | Array, logits: Tensor) -> Tensor:
         raise ShapeError(f"scores {shape} need labels of shape {shape[:-1]}, got {labels.shape}")
     dtype = logits.dtype if logits.dtype.kind == "f" else np.float32
     encode = partial(_one_hot, shape=shape)
-    return apply(FromHost(encode, shape, dtype, logits.device, labels=labels))
+    return apply(FromHost(encode, shape, dtype, logits.device, labels))
 
 
 def _one_hot(labels: Array, shape: Shape) -> Array:

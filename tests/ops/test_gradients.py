@@ -106,5 +106,5 @@ def test_every_op_and_activation_has_a_gradient_check():
         for_calls_of(name, call_it)
     with hooks.attached(note):
         for function, _ in WITHOUT_ORACLE.values():
-            function(leaf(normal(4, 9)))
+            function(leaf(normal(4, 9), dtype="float64"))
     assert not unchecked, "give each a row in tests/ops/catalog.py"

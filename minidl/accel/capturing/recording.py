@@ -87,9 +87,9 @@ class Recording(Watcher):
         """For the hook: a call on the host does not run now, but before each replay."""
         if not isinstance(op, HostCall):
             return run(op, inputs)
-        for name in (name for name, x in op.reads.items() if is_on_gpu(x)):
+        if any(map(is_on_gpu, op.arguments)):
             raise CaptureError(
-                f"its {name} are on the GPU, from where they must be fetched to be checked"
+                f"its {op.what} are on the GPU, from where they must be fetched to be checked"
             )
         if not isinstance(op, FromHost):
             self.callbacks.append(op.call)

@@ -167,7 +167,8 @@ class ndarray(NDArrayOperatorsMixin):
         return delegate(getattr(cupy, ufunc.__name__), ufunc, *inputs, **kwargs)
 
     def __array_function__(self, function, types, args, kwargs):
-        return delegate(getattr(cupy, function.__name__), function, *args, **kwargs)
+        module = cupy.linalg if function.__module__ == "numpy.linalg" else cupy
+        return delegate(getattr(module, function.__name__), function, *args, **kwargs)
 
     def get(self):
         wait("get")

@@ -108,7 +108,7 @@ def test_the_range_of_bare_pixels_is_checked_and_says_why_it_stops_a_capture(cud
     model, pixels = nn.Sequential(*layers).to("cuda"), np.ones((12, 2, 2, 1))
     with pytest.raises(ValueError, match=r"pixels in 0\.\.1, not 255"):
         md.fit(model, (255 * pixels, LABELS))
-    with pytest.raises(md.CaptureError, match="checks the range of bare pixels"):
+    with pytest.raises(md.CaptureError, match="bare pixels .* preprocessing.* to be checked"):
         md.fit(model, (pixels, LABELS), batch_size=2, capture=True)
     known = md.data.as_dataset((pixels, LABELS), preprocessing=md.data.Preprocessing((2, 2), "L"))
     assert np.isfinite(md.fit(model, known, batch_size=2, capture=True).loss).all()

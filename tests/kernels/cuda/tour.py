@@ -56,7 +56,7 @@ def tour(backend, dtype):
     assert_agrees(backend, "moments", x)
     assert_agrees(backend, "log_softmax", values(300, 5))
     assert_agrees(backend, "dropout", x, 0.3, np.uint64([2**63 + 5]))
-    assert_agrees(backend, "pick_grad", x, (2, 7, 6, 4), (np.array([1, 0, 1]),))
+    assert_agrees(backend, "index_grad", x, (2, 7, 6, 4), (np.array([1, 0, 1]),))
 
     settings, results = np.array([[0.1, 0.01, 0.1, 0.001, 30.0, 1e-8]]), []
     for each in backend, get_backend("reference"):
