@@ -103,12 +103,13 @@ def test_gradcheck_brings_arrays_to_the_gpu(cuda):
     assert md.gradcheck(md.dense, X[:2], md.Tensor(normal(4, 3), device="cuda"), samples=2)
 
 
+@pytest.mark.accel
 def test_the_range_of_bare_pixels_is_checked_and_says_why_it_stops_a_capture(cuda):
     layers = md.models.Normalize([0.5], [0.2]), nn.Flatten(), nn.Dense(3)
     model, pixels = nn.Sequential(*layers).to("cuda"), np.ones((12, 2, 2, 1))
     with pytest.raises(ValueError, match=r"pixels in 0\.\.1, not 255"):
         md.fit(model, (255 * pixels, LABELS))
-    with pytest.raises(md.CaptureError, match="bare pixels .* preprocessing.* to be checked"):
+    with pytest.raises(md.CaptureError, match=r"bare pixels .* preprocessing.* to be checked"):
         md.fit(model, (pixels, LABELS), batch_size=2, capture=True)
     known = md.data.as_dataset((pixels, LABELS), preprocessing=md.data.Preprocessing((2, 2), "L"))
     assert np.isfinite(md.fit(model, known, batch_size=2, capture=True).loss).all()
