@@ -127,8 +127,6 @@ def set_grad_enabled(enabled: bool) -> Iterator[None]:
         grad_mode.enabled = previous
 
 
-@contextmanager
-def no_grad() -> Iterator[None]:
+def no_grad() -> Any:
     """Compute without recording a graph, in this thread. Works as a decorator too."""
-    with set_grad_enabled(False):
-        yield
+    return set_grad_enabled(False)

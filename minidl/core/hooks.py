@@ -9,7 +9,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from types import MethodType
 from typing import Any
 
 from minidl.core.graph import Op
@@ -21,13 +21,13 @@ Wrapper = Callable[[Run, Op, Sequence[Any]], Tensor]
 
 def install(wrapper: Wrapper) -> None:
     """For good, and in every thread."""
-    Hook.run = staticmethod(partial(wrapper, Hook.run))
+    Hook.run = MethodType(wrapper, Hook.run)  # as `partial`, but quicker to call
 
 
 @contextmanager
 def attached(wrapper: Wrapper) -> Iterator[None]:
     """For a while, and in this thread only."""
-    previous, hook.run = hook.run, partial(wrapper, hook.run)
+    previous, hook.run = hook.run, MethodType(wrapper, hook.run)
     try:
         yield
     finally:

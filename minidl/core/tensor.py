@@ -323,14 +323,21 @@ def to_same_device(a: Tensor, other: Any) -> tuple[Tensor, Tensor]:
 
 def _promote(op: Op, inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], str]:
     """The inputs with one float type, as kernels need them, and the device that they are on."""
-    kinds = {(x.device, x._value.dtype) for x in inputs if isinstance(x, Tensor)}
-    device, dtype = kinds.pop() if kinds else ("cpu", np.dtype(float))
-    if not kinds and (dtype.kind == "f" or op.rearranges):
+    tensors = [x for x in inputs if isinstance(x, Tensor)]
+    if not tensors:
+        return inputs, "cpu"
+    device, dtype = tensors[0].device, tensors[0]._value.dtype
+    alike = dtype.kind == "f" or op.rearranges
+    for x in tensors:
+        if x.device != device:
+            places = " and ".join(sorted([device, x.device]))
+            raise ValueError(
+                f"{op.name} got tensors on {places}: move them to one device with .to()"
+            )
+        alike = alike and x._value.dtype is dtype
+    if alike:
         return inputs, device
-    if len(devices := {device, *(other for other, _ in kinds)}) > 1:
-        places = " and ".join(sorted(devices))
-        raise ValueError(f"{op.name} got tensors on {places}: move them to one device with .to()")
-    widest = "float64" if np.float64 in (dtype, *(other for _, other in kinds)) else "float32"
+    widest = "float64" if any(x.dtype == np.float64 for x in tensors) else "float32"
     promoted = tuple(x.to(dtype=widest) if isinstance(x, Tensor) else x for x in inputs)
     for old, new in zip(inputs, promoted):
         if new is not old:

@@ -20,9 +20,11 @@ _choice = _Choice()
 
 
 def backend_for(device: str) -> Backend:
+    if device == "cpu":
+        return get_backend(_choice.name)
     if device not in DEVICES:
         raise ValueError(f"unknown device {device!r}: choose from {DEVICES}")
-    return get_backend(_choice.name if device == "cpu" else device)
+    return get_backend(device)
 
 
 def transfer(x: Array, source: Backend, target: Backend, dtype: DTypeLike) -> Array:
