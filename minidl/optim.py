@@ -10,7 +10,7 @@ from minidl.core.graph import Op
 from minidl.core.tensor import Tensor, apply, as_tensor
 from minidl.errors import RenamedAttribute, ShapeError
 from minidl.runtime.purity import pure
-from minidl.runtime.rules import check_rule
+from minidl.runtime.rules import parse_rule
 from minidl_kernels import Array, Formula
 
 Params = Iterable[Tensor]
@@ -19,7 +19,8 @@ Params = Iterable[Tensor]
 class Optimizer:
     """Subclass it with `initial_state`, and a static `rule(w, grad, *state, *settings)`.
 
-    The rule works on whole arrays, and returns the new weight and then the new state.
+    The rule works on whole arrays, and returns the new weight and then the new state. Each setting
+    is the optimizer's attribute of that name.
     """
 
     rule: Formula
@@ -34,7 +35,7 @@ class Optimizer:
             )
         check_range(lr=lr)
         self.lr = lr
-        vars(self).update(check_rule(self).with_defaults(settings))
+        vars(self).update(parse_rule(self).with_defaults(settings))
         self.reset()
 
     def reset(self) -> None:
@@ -49,7 +50,7 @@ class Optimizer:
 
     def step(self) -> None:
         """Update every weight that has a gradient."""
-        apply(Step(self))
+        apply(Step(self))  # runs Step.forward, below
 
     def settings(self, step: int) -> tuple[float, ...]:
         """The rule's last arguments, for a weight's update number `step`, counted from 1."""
@@ -57,7 +58,7 @@ class Optimizer:
 
     def by_name(self, **derived: float) -> tuple[float, ...]:
         """The settings that the rule names: from `derived`, or else the optimizer's attributes."""
-        names = check_rule(self).settings
+        names = parse_rule(self).settings
         return tuple([derived[name] if name in derived else getattr(self, name) for name in names])
 
     def next_settings(self, index: int) -> list[float]:
@@ -77,16 +78,16 @@ class Step(Op):
 
     def __init__(self, optimizer: Optimizer) -> None:
         check_range(lr=optimizer.lr)
-        self.optimizer, self.rule = optimizer, check_rule(optimizer).formula
+        self.optimizer, self.rule = optimizer, parse_rule(optimizer).formula
         self.due = {i: p for i, p in enumerate(optimizer.params) if p.grad is not None}
         self.grads = {i: _gradient_of(param) for i, param in self.due.items()}
 
     def forward(self) -> Array:
         for index, param in self.due.items():
             w, grad, state = param.writable_array(), self.grads[index].array, self.state(index)
-            # In place: w, *state = rule(w, grad, *state, *settings)
+            # This line changes the arrays: w, *state = rule(w, grad, *state, *settings)
             param.backend.update(self.rule, w, grad, state, self.optimizer.next_settings(index))
-            param.replace(w)
+            param.replace(w)  # so that graphs which used the old values refuse a backward pass
         return np.empty(0)
 
     def state(self, index: int) -> list[Array]:
@@ -114,7 +115,7 @@ def _is_weight(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_leaf and value.dtype.kind == "f"
 
 
-@pure
+@pure  # it reads nothing but its own attributes, so `fit` may replay its step
 class SGD(Optimizer):
     """velocity = momentum * velocity + grad;  w -= lr * velocity"""
 

@@ -16,21 +16,22 @@ class Op:
     """One call of a differentiable function, on arrays. `forward` keeps what `backward` needs.
 
     Heavy sums go to `self.backend`, which may be NumPy, Numba or a GPU. All mean the same: read
-    `backend.conv2d` as `conv2d` in minidl_kernels/reference, and `backend.map(f, a)` as `f(a)`.
+    `backend.conv2d` as `conv2d` in minidl_kernels/reference, `backend.map(f, a)` as `f(a)`, and
+    `backend.xp` as `np`.
     """
 
     backend: Backend  # `apply` sets these two
     needs_grad: Sequence[bool]  # for each input, whether anybody wants its gradient
     output_device: str | None = None  # if that is not the inputs'
 
-    # Traits: facts about an op that the hook's users read. No gradient depends on them.
+    # Traits, which fusion and `explain` read. Skip them at first: no gradient depends on them.
     elementwise = False  # each output reads only the values at its own position
     reads_along: Shape | None = None  # or also their neighbours along these axes
     window: Window | None = None  # or the pixels under this window
     rearranges = False  # it only moves values about, so they may be of any type
     monotone = False  # raising an input never lowers an output
     has_weights = False  # the inputs after the first are weights
-    keeps_probabilities = False  # the output is still a probability when the inputs are
+    keeps_probabilities = False  # given probabilities, its output must not pass for logits
 
     @property
     def name(self) -> str:
@@ -48,8 +49,8 @@ class Node:
     """Where a value came from: an op, and the nodes of its inputs. A leaf has neither."""
 
     _counter = itertools.count()
-    # Gives the tensor whose `grad` is to be filled in, if any. It is a weak reference, since that
-    # tensor holds this node.
+    # Gives the tensor whose `grad` is to be filled in, or None. `retain_grad` sets it, as it does
+    # for every leaf, to a weak reference: that tensor holds this node.
     grad_owner: Callable[[], Any] = staticmethod(lambda: None)
     error: str | None = None  # why no gradient may pass through it any more
     metadata: Any = None  # whatever a hook wants to keep with it

@@ -1,10 +1,9 @@
 """Tensor, an array that remembers how it was computed, and `apply`, which makes it remember."""
 
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -27,11 +26,11 @@ from minidl.core.arithmetic import (
 from minidl.core.graph import Node, Op, grad_mode
 from minidl.core.movement import Index, Move, Reshape, Transpose
 from minidl.core.reductions import Axis, Max, Mean, Sum
+from minidl.core.variable import Variable
 from minidl.errors import ShapeError
 from minidl.runtime import numpy_calls
 from minidl.runtime.devices import backend_for
-from minidl.runtime.storage import Storage, choose_dtype
-from minidl_kernels import Array
+from minidl.runtime.storage import choose_dtype
 
 
 def apply(op: Op, *inputs: Any) -> "Tensor":
@@ -94,13 +93,11 @@ def _comparison(compare: np.ufunc) -> Callable[["Tensor", Any], Any]:
     return method
 
 
-class Tensor(Storage):
+class Tensor(Variable):
     """An n-dimensional array with a gradient. It copies `data`; floats become float32."""
 
-    # Storage brings what has nothing to do with gradients: `array`, `shape`, `device`, `numpy()`.
-    node: Node | None = None  # its place in the graph; None if it needs no gradient
-    grad: "Tensor | None" = None
-    probabilities: Any = None  # after a softmax or sigmoid, the way back to the logits, for a loss
+    # It inherits `array`, `shape` and `numpy()` from Storage, and `node` and `grad` from Variable.
+    grad: "Tensor | None"
 
     def __init__(
         self,
@@ -131,35 +128,6 @@ class Tensor(Storage):
             if (tensor := node.grad_owner()) is not None:
                 new = Tensor.wrap(node_grad, tensor.device)
                 tensor.grad = new if tensor.grad is None else tensor.grad + new
-
-    @property
-    def is_leaf(self) -> bool:
-        return self.node is None or self.node.is_leaf
-
-    @property
-    def requires_grad(self) -> bool:
-        return self.node is not None
-
-    @requires_grad.setter
-    def requires_grad(self, wanted: bool) -> None:
-        if wanted == self.requires_grad:
-            return
-        if not self.is_leaf:
-            raise RuntimeError("requires_grad can be changed only on a leaf: use detach()")
-        if wanted and self.dtype.kind != "f":
-            raise TypeError(f"only floats have gradients, not {self.dtype}")
-        if self.node:
-            del self.node.grad_owner
-        self.node, self.grad = Node(self.shape) if wanted else None, None
-        if wanted:
-            self.role = "parameter"
-            self.retain_grad()
-
-    def retain_grad(self) -> None:
-        """Have `backward` fill in `grad` here too, as it does on leaves."""
-        if self.node is None:
-            raise RuntimeError("this tensor has no gradient: nothing it came from requires one")
-        self.node.grad_owner = weakref.ref(self)
 
     def detach(self) -> "Tensor":
         """The same values, cut off from the graph."""
@@ -246,46 +214,6 @@ class Tensor(Storage):
         result = apply(Move(device, dtype), source)
         result.preprocessing = self.preprocessing
         return result
-
-    # Changing values
-
-    def assign(self, values: Any) -> None:
-        """Give a leaf new values of the same shape. No gradient flows through this."""
-        if not self.is_leaf:
-            raise RuntimeError("only a leaf can be assigned to, not the result of a computation")
-        self.replace(self.conform(values))
-
-    def replace(self, array: Array, device: str | None = None) -> None:
-        """Make `array` this leaf's values. Graphs that used the old ones can no longer be used."""
-        self.store(array, device)
-        self.probabilities = None
-        if self.node is not None:
-            self.node.error = (
-                "a weight has changed since the forward pass: call backward before the "
-                "optimizer's step or `assign`"
-            )
-            self.node = Node(array.shape)
-            self.retain_grad()
-
-    def _become(self, result: "Tensor") -> Self:
-        """`a += b` computes `a + b`, and then `a` takes the place of that result."""
-        if result.shape != self.shape:
-            raise ShapeError(f"in place, shape {self.shape} cannot become {result.shape}")
-        if self.node and self.is_leaf:
-            if grad_mode.enabled:
-                raise RuntimeError("change a leaf that requires gradients under md.no_grad()")
-            self.assign(result)
-            return self
-        if self.node and not grad_mode.enabled:  # it stays in its graph, as in PyTorch
-            self.store(self.conform(result))
-        else:
-            if self.node and self.node.grad_owner() is self and result.node:
-                del self.node.grad_owner  # a retained gradient follows the tensor
-                result.node.grad_owner = weakref.ref(self)
-            self.store(result.array)
-            self.node = result.node
-        self.probabilities = result.probabilities
-        return self
 
     # How NumPy and Python see it
 

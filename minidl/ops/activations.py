@@ -1,5 +1,6 @@
 """Non-linear functions of each value, without which a stack of layers would be one linear map."""
 
+import inspect
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from minidl_kernels import Array, Formula
 
 
 class Activation:
-    """Two formulas: `forward(x)`, and `backward(grad, x)`, which gives the gradient of x.
+    """Two formulas, with no `self`: `forward(x)`, and `backward(grad, x)` for the gradient of x.
 
     Write `backward(grad, y)` instead if the output y is enough: then x need not be kept.
     """
@@ -18,11 +19,10 @@ class Activation:
     forward: ClassVar[Formula]
     backward: ClassVar[Formula]
     monotone = False  # it never decreases, so it may swap places with a max-pool
+    uses_output: ClassVar[bool]
 
     def __init_subclass__(cls) -> None:
-        cls.uses_output = cls.backward.__code__.co_varnames[1] == "y"
-
-    uses_output: ClassVar[bool]
+        cls.uses_output = "y" in inspect.signature(cls.backward).parameters
 
 
 class ReLU(Activation):

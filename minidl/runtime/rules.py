@@ -1,4 +1,4 @@
-"""Check an optimizer's rule. It may be compiled into a kernel that writes to the weights."""
+"""Parse and check an optimizer's rule, which may become a kernel that writes to the weights."""
 
 import inspect
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class Rule(NamedTuple):
         return defaults | given
 
 
-def check_rule(optimizer: Any) -> Rule:
+def parse_rule(optimizer: Any) -> Rule:
     return _checked(getattr(optimizer, "rule", None), *optimizer.initial_state)
 
 

@@ -8,7 +8,10 @@ from minidl_kernels.reference import convolution, pooling
 
 
 class ReferenceBackend(Backend):
-    """What `self.backend` is in an op, after `md.set_backend("reference")`."""
+    """What `self.backend` is in an op, after `md.set_backend("reference")`.
+
+    It inherits `map`, `sum`, `full` and the like, which are NumPy's under other names.
+    """
 
     im2col = staticmethod(convolution.im2col)
     col2im = staticmethod(convolution.col2im)

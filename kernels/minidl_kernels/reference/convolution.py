@@ -5,6 +5,8 @@ flattened, is a column of a second matrix. Their product holds every filter's re
 position, and both gradients are products too:
 
     y = patches @ w        dw = patches.T @ dy        dpatches = dy @ w.T
+
+`patches` is (batch * out height * out width, taps * channels), and `w` (taps * channels, filters).
 """
 
 from collections.abc import Iterator
@@ -15,9 +17,9 @@ from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Window
 
 
-def taps(window: Window, x_shape: Shape) -> Iterator[tuple[slice, slice, slice]]:
+def tap_slices(window: Window, x_shape: Shape) -> Iterator[tuple[slice, slice, slice]]:
     """For each tap (one cell of the window), the pixels of the padded image that it visits."""
-    _, out_height, out_width, _ = window.output_shape(x_shape, 0)
+    _, out_height, out_width, _ = window.output_shape(x_shape, channels=0)
     (stride_y, stride_x), (dilation_y, dilation_x) = window.stride, window.dilation
     for row, column in np.ndindex(window.size):
         top, left = row * dilation_y, column * dilation_x
@@ -26,19 +28,20 @@ def taps(window: Window, x_shape: Shape) -> Iterator[tuple[slice, slice, slice]]
 
 
 def padding(window: Window) -> list[tuple[int, int]]:
+    """How many pixels to add before and after each axis, for `np.pad`."""
     return [(0, 0), *zip(window.before, window.after), (0, 0)]
 
 
 def gather(x: Array, window: Window, fill: float = 0) -> Array:
     """Every patch: (batch, out height, out width, taps, channels)."""
     padded = np.pad(x, padding(window), constant_values=fill)
-    return np.stack([padded[tap] for tap in taps(window, x.shape)], axis=3)
+    return np.stack([padded[tap] for tap in tap_slices(window, x.shape)], axis=3)
 
 
 def scatter(patches: Array, x_shape: Shape, window: Window) -> Array:
     """The transpose of `gather`: a pixel gets the sum of all its copies."""
     padded = np.pad(np.zeros(x_shape, patches.dtype), padding(window))
-    for number, tap in enumerate(taps(window, x_shape)):
+    for number, tap in enumerate(tap_slices(window, x_shape)):
         padded[tap] += patches[:, :, :, number]
     top, left = window.before
     return padded[:, top : top + x_shape[1], left : left + x_shape[2]]
@@ -54,7 +57,7 @@ def col2im(columns: Array, x_shape: Shape, window: Window) -> Array:
 
 
 def _matrices(array: Array, groups: int) -> list[Array]:
-    """Groups are independent convolutions side by side: one matrix for each."""
+    """Groups are independent convolutions side by side: a matrix for each. Most often just 1."""
     return np.split(array.reshape(-1, array.shape[3]), groups, axis=1)
 
 
