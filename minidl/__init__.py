@@ -17,7 +17,8 @@ from minidl.ops.dense import dense
 from minidl.ops.dropout import dropout
 from minidl.ops.function import Function
 from minidl.ops.im2col import col2im, im2col
-from minidl.ops.losses import binary_cross_entropy, cross_entropy, mse
+from minidl.ops.losses import binary_cross_entropy, cross_entropy, mae, mse
+from minidl.ops.modern_activations import gelu, hard_sigmoid, hard_swish, leaky_relu, relu6, silu
 from minidl.ops.normalization import batch_norm
 from minidl.ops.pooling import avg_pool2d, max_pool2d
 from minidl.ops.shaping import concatenate, flatten, pad, stack
@@ -54,10 +55,15 @@ __all__ = [
     "fit",
     "flatten",
     "from_dlpack",
+    "gelu",
     "gradcheck",
+    "hard_sigmoid",
+    "hard_swish",
     "im2col",
+    "leaky_relu",
     "load",
     "log_softmax",
+    "mae",
     "max_pool2d",
     "models",
     "mse",
@@ -69,11 +75,13 @@ __all__ = [
     "predict",
     "profile",
     "relu",
+    "relu6",
     "save",
     "seed",
     "set_backend",
     "set_threads",
     "sigmoid",
+    "silu",
     "softmax",
     "stack",
     "summary",

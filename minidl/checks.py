@@ -31,6 +31,15 @@ def check_pair(value: Any, name: str, least: int = 1) -> Pair:
     return check_int(value[0], name, least), check_int(value[1], name, least)
 
 
+def check_finite(value: Any, name: str) -> float:
+    """A plain number. A tensor is refused, since it would get no gradient."""
+    if not isinstance(value, (float, int, np.floating, np.integer)):
+        raise TypeError(f"{name} must be a number, not {value!r:.60}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
+
+
 def check_range(limit: float = math.inf, **values: float) -> None:
     for name, value in values.items():
         if not 0 <= value < limit:

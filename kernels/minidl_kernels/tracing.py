@@ -16,7 +16,7 @@ from minidl_kernels.interface import Formula, flush_subnormals
 ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "where")
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 LOGIC = ("bitwise_and", "bitwise_or", "invert")
-FUNCTIONS = ("absolute", "sign", "sqrt", "exp", "log", "tanh")
+FUNCTIONS = ("absolute", "sign", "sqrt", "exp", "log", "tanh", "erfc")
 
 Step = tuple[Any, ...]  # ("input", 0), ("constant", 0.5), or ("add", a step, another step)
 
@@ -32,19 +32,19 @@ class Symbol(NDArrayOperatorsMixin):
         steps.append(step)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> "Symbol":
-        return self._record(ufunc.__name__ if method == "__call__" else method, operands)
+        return self.record(ufunc.__name__ if method == "__call__" else method, operands)
 
     def __array_function__(
         self, function: Callable[..., Any], types: Any, operands: Any, keywords: Any
     ) -> "Symbol":
         if keywords:
             raise TypeError(f"a formula cannot pass keywords to np.{function.__name__}")
-        return self._record(function.__name__, operands)
+        return self.record(function.__name__, operands)
 
     def __bool__(self) -> bool:
         raise TypeError("a formula cannot branch on its values: use np.where")
 
-    def _record(self, name: str, operands: tuple[Any, ...]) -> "Symbol":
+    def record(self, name: str, operands: Sequence[Any]) -> "Symbol":
         if name == "power" and isinstance(operands[1], int) and operands[1] == 2:
             name, operands = "multiply", (self, self)
         if name not in ARITHMETIC + COMPARISONS + LOGIC + FUNCTIONS:

@@ -3,11 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
+from minidl.checks import check_finite
 from minidl.core.tensor import Tensor, as_tensor
 from minidl.nn.built_in import Layer, built_in
-from minidl.ops import activations, softmax
+from minidl.ops import activations, modern_activations, softmax
 
-__all__ = ["ReLU", "Sigmoid", "Softmax", "Tanh"]
+__all__ = [
+    "GELU",
+    "HardSigmoid",
+    "HardSwish",
+    "LeakyReLU",
+    "ReLU",
+    "ReLU6",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Tanh",
+]
 
 
 @built_in
@@ -26,11 +38,48 @@ class Sigmoid(Layer):
 
 
 @built_in
+class ReLU6(Layer):
+    forward = staticmethod(modern_activations.relu6)
+
+
+@built_in
+class SiLU(Layer):
+    forward = staticmethod(modern_activations.silu)
+
+
+@built_in
+class GELU(Layer):
+    forward = staticmethod(modern_activations.gelu)
+
+
+@built_in
+class HardSigmoid(Layer):
+    forward = staticmethod(modern_activations.hard_sigmoid)
+
+
+@built_in
+class HardSwish(Layer):
+    forward = staticmethod(modern_activations.hard_swish)
+
+
+@built_in
+class LeakyReLU(Layer):
+    """x where it is positive, and slope * x elsewhere."""
+
+    def __init__(self, slope: float = 0.01) -> None:
+        self.slope = check_finite(slope, "slope")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return modern_activations.leaky_relu(x, self.slope)
+
+
+@built_in
 class Softmax(Layer):
     forward = staticmethod(softmax.softmax)
 
 
-_FUNCTIONS = [globals()[layer].forward for layer in __all__]
+_FUNCTIONS = [globals()[layer].forward for layer in __all__ if layer != "LeakyReLU"]
+_FUNCTIONS += [modern_activations.leaky_relu]
 ACTIVATIONS: dict[str | None, Callable[[Any], Tensor]] = {None: as_tensor}
 ACTIVATIONS |= {function.__name__: function for function in _FUNCTIONS}
 

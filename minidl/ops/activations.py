@@ -20,8 +20,10 @@ class Activation:
     backward: ClassVar[Formula]
     monotone = False  # it never decreases, so it may swap places with a max-pool
     uses_output: ClassVar[bool]
+    name: ClassVar[str]  # that of its function
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, name: str = "") -> None:
+        cls.name = name or cls.__name__.lower()
         cls.uses_output = "y" in inspect.signature(cls.backward).parameters
 
 
@@ -65,7 +67,7 @@ class Activate(Op):
 
     @property
     def name(self) -> str:
-        return self.activation.__name__.lower()
+        return self.activation.name
 
     def forward(self, x: Array) -> Array:
         y = self.backend.map(self.activation.forward, x)

@@ -129,10 +129,19 @@ def one_vs_rest_loss(scores: Tensor, labels: Tensor) -> Tensor:
 @pure
 def mse(a: Any, b: Any) -> Tensor:
     """The mean squared difference."""
-    a = _batch(as_tensor(a, like=b))
-    a, b = to_same_device(a, b)
+    return (_difference(a, b) ** 2).mean()
+
+
+@pure
+def mae(a: Any, b: Any) -> Tensor:
+    """The mean absolute difference."""
+    return abs(_difference(a, b)).mean()
+
+
+def _difference(a: Any, b: Any) -> Tensor:
+    a, b = to_same_device(_batch(as_tensor(a, like=b)), b)
     _check_same_shape(a.shape, b.shape)
-    return ((a - b.reshape(a.shape)) ** 2).mean()  # type: ignore[no-any-return]
+    return a - b.reshape(a.shape)  # type: ignore[no-any-return]
 
 
 def are_distributions(rows: Array) -> Array:

@@ -35,6 +35,14 @@ def unary(ours, theirs=None, *, positive=False, least=0):
     return shapes(least).map(lambda shape: Call(ours, theirs, [shape], positive))
 
 
+def activation(ours, theirs, *settings):
+    """On inputs wide enough to reach every bend."""
+    return unary(
+        lambda x: getattr(md, ours)(x * 4, *settings),
+        lambda torch, x: getattr(torch.nn.functional, theirs)(x * 4, *settings),
+    )
+
+
 def binary(ours, *, positive=False):
     pairs = npst.mutually_broadcastable_shapes(num_shapes=2, max_dims=4, max_side=4)
     return pairs.map(lambda pair: Call(ours, None, pair.input_shapes, positive))
@@ -311,6 +319,13 @@ CALLS = {
     "relu": unary(md.relu, lambda torch, x: x.relu()),
     "tanh": unary(md.tanh, lambda torch, x: x.tanh()),
     "sigmoid": unary(md.sigmoid, lambda torch, x: x.sigmoid()),
+    "relu6": activation("relu6", "relu6"),
+    "leaky_relu": activation("leaky_relu", "leaky_relu"),
+    "leaky_relu with a slope": activation("leaky_relu", "leaky_relu", -0.2),
+    "silu": activation("silu", "silu"),
+    "gelu": activation("gelu", "gelu"),
+    "hard_sigmoid": activation("hard_sigmoid", "hardsigmoid"),
+    "hard_swish": activation("hard_swish", "hardswish"),
     "softmax": unary(md.softmax, lambda torch, x: x.softmax(-1), least=1),
     "log_softmax": unary(md.log_softmax, lambda torch, x: x.log_softmax(-1), least=1),
     "dense": dense(),
@@ -330,6 +345,9 @@ CALLS = {
     "mse": shapes().map(
         lambda shape: Call(md.mse, lambda torch, a, b: ((a - b) ** 2).mean(), [shape, shape])
     ),
+    "mae": shapes().map(
+        lambda shape: Call(md.mae, lambda torch, a, b: (a - b).abs().mean(), [shape, shape])
+    ),
 }
 
 
@@ -341,6 +359,7 @@ def resized(name, *choices):
 # A back end may leave small arrays to NumPy. These calls are large enough for its own kernels.
 BIG = (3, 143, 21)
 UNARY = "with numbers", "square and cube", "abs", "exp", "log", "sqrt", "relu", "tanh", "sigmoid"
+UNARY += "relu6", "leaky_relu", "silu", "gelu", "hard_sigmoid", "hard_swish"
 BINARY = "add", "subtract", "multiply", "divide", "power"
 LARGE = {
     **{name: resized(name, [BIG]) for name in (*UNARY, "softmax", "log_softmax")},

@@ -91,11 +91,14 @@ def subclasses(cls):
 def test_every_op_and_activation_has_a_gradient_check():
     declared = {op for op in subclasses(Op) | subclasses(Activation) if "backward" in vars(op)}
     unchecked = {op for op in declared if op.__module__.startswith(("minidl.core", "minidl.ops"))}
+    unchecked = {op.__qualname__ for op in unchecked}  # there is a LeakyReLU for each slope
     assert len(unchecked) > 30
 
     def note(run, op, inputs):
         if any(op.needs_grad):
-            unchecked.difference_update([type(op), getattr(op, "activation", None)])
+            unchecked.difference_update(
+                kind.__qualname__ for kind in (type(op), getattr(op, "activation", Op))
+            )
         return run(op, inputs)
 
     def call_it(call):

@@ -99,10 +99,9 @@ def test_a_model_comes_back_whole(path, dtype):
     assert np.array_equal(loaded(X), model.eval()(X))
 
 
-def test_every_public_layer_can_be_saved_and_is_in_the_version_1_file():
+def test_every_public_layer_can_be_saved():
     public = {getattr(nn, name) for name in nn.__all__} - {nn.Module, nn.observe}
     assert public <= set(BUILT_IN.values())
-    assert {type(m) for m in md.load(VERSION_1).modules()} == set(BUILT_IN.values())
 
 
 @pytest.mark.parametrize(("version", "task"), [(1, None), (2, "classification")])

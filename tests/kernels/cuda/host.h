@@ -17,7 +17,7 @@ extern Dimensions blockIdx, blockDim, threadIdx;
     inline float name(float x) { return __builtin_##name##f(x); } \
     inline double name(double x) { return __builtin_##name(x); }
 namespace device {
-MATH(fabs) MATH(sqrt) MATH(exp) MATH(log) MATH(tanh)
+MATH(fabs) MATH(sqrt) MATH(exp) MATH(log) MATH(tanh) MATH(erfc)
 }
 using namespace device;
 

@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 from minidl_kernels.cpu.jit.llvm import I32, I64, Value, VectorBuilder
 from minidl_kernels.cpu.jit.simd import Tile, vector_codegen
 from minidl_kernels.interface import Formula
+from minidl_kernels.special import erfc_formula, polynomial
 from minidl_kernels.tracing import Program, trace
 
 ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
@@ -41,7 +42,8 @@ def emit_program(v: VectorBuilder, program: Program, inputs: Sequence[Value]) ->
 
 def estimate_cycles(program: Program) -> float:
     """Roughly what one vector of results costs."""
-    slow = {"exp": 14, "log": 14, "tanh": 24, "divide": 4, "sqrt": 5, "input": 0, "constant": 0}
+    slow = {"exp": 14, "log": 14, "tanh": 24, "erfc": 24, "divide": 4, "sqrt": 5}
+    slow |= {"input": 0, "constant": 0}
     return sum(slow.get(step[0], 0.5) for step in program.steps)
 
 
@@ -62,7 +64,8 @@ def _emit_op(v: VectorBuilder, name: str, operands: list[Value]) -> Value:
         return (_exp if name == "exp" else _log)(v, *floats)
     if name in LLVM_INTRINSICS:
         return v.call(LLVM_INTRINSICS[name], *floats)
-    return _emit_formula(v, DECOMPOSITIONS[name], *floats)
+    formula = erfc_formula(v.bits) if name == "erfc" else DECOMPOSITIONS[name]
+    return _emit_formula(v, formula, *floats)
 
 
 def _as_float(v: VectorBuilder, value: Value) -> Value:
@@ -74,19 +77,10 @@ def _emit_formula(v: VectorBuilder, formula: Formula, *inputs: Value) -> Value:
     return emit_program(v, trace(formula, len(inputs)), inputs)[0]
 
 
-def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
-    """In pairs (Estrin's scheme), so that few steps wait for each other."""
-    terms: list[Any] = list(coefficients)
-    while len(terms) > 1:
-        pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2])]
-        terms, x = pairs + terms[2 * len(pairs) :], x * x
-    return terms[0]
-
-
 def _tanh(x: Any) -> Any:
     """Near 0 the quotient would cancel, so use the Taylor series there."""
     series = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925]
-    return np.where(abs(x) < 0.125, x * _polynomial(x * x, series), 1 - 2 / (np.exp(x + x) + 1))
+    return np.where(abs(x) < 0.125, x * polynomial(x * x, series), 1 - 2 / (np.exp(x + x) + 1))
 
 
 DECOMPOSITIONS: dict[str, Formula] = {
@@ -107,7 +101,7 @@ def _exp(v: VectorBuilder, x: Value) -> Value:
     x = _emit_formula(v, lambda x: np.where(x > 89, 89, np.where(x < -104, -104, x)), x)
     n = v.call("rint", _emit_formula(v, lambda x: np.where(x == x, x, 0) * math.log2(math.e), x))
     series = [1 / math.factorial(k) for k in range(8)]
-    y = _emit_formula(v, lambda x, n: _polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, series), x, n)
+    y = _emit_formula(v, lambda x, n: polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, series), x, n)
     exponent = builder.fptosi(n, integers)
     half = builder.ashr(exponent, v.constant(1, integers))
     for power in half, builder.sub(exponent, half):  # in two steps, since 2**n alone may not fit
@@ -125,7 +119,7 @@ def _log(v: VectorBuilder, x: Value) -> Value:
 
     def formula(x: Any, n: Any, m: Any) -> Any:
         s = (m - 1) / (m + 1)
-        y = n * math.log(2) + s * _polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
+        y = n * math.log(2) + s * polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
         return np.where(x > 0, np.where(x < np.inf, y, x), np.where(x == 0, -np.inf, np.nan))
 
     return _emit_formula(v, formula, x, builder.sitofp(n, v.type), m)

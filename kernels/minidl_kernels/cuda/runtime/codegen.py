@@ -30,6 +30,7 @@ EXPRESSIONS = {
     "exp": "exp({0})",
     "log": "log({0})",
     "tanh": "tanh({0})",
+    "erfc": "erfc({0})",
 }
 
 
