@@ -10,19 +10,24 @@ from minidl.dlpack import from_dlpack
 from minidl.errors import CaptureError, ShapeError
 from minidl.explain.drawing import keep_small_values
 from minidl.gradcheck import gradcheck
-from minidl.ops import probabilities
+from minidl.ops import numpy_functions, probabilities
 from minidl.ops.activations import relu, sigmoid, tanh
+from minidl.ops.batch_norm import batch_norm
+from minidl.ops.conv_transpose import conv_transpose2d
 from minidl.ops.convolution import conv2d
 from minidl.ops.dense import dense
 from minidl.ops.dropout import dropout
 from minidl.ops.function import Function
 from minidl.ops.im2col import col2im, im2col
+from minidl.ops.layer_norm import group_norm, layer_norm
 from minidl.ops.losses import binary_cross_entropy, cross_entropy, mae, mse
 from minidl.ops.modern_activations import gelu, hard_sigmoid, hard_swish, leaky_relu, relu6, silu
-from minidl.ops.normalization import batch_norm
 from minidl.ops.pooling import avg_pool2d, max_pool2d
-from minidl.ops.shaping import concatenate, flatten, pad, stack
+from minidl.ops.resampling import upsample2d
+from minidl.ops.selection import maximum, minimum, where
+from minidl.ops.shaping import concatenate, flatten, pad, split, stack
 from minidl.ops.softmax import log_softmax, softmax
+from minidl.runtime import numpy_calls
 from minidl.runtime.devices import set_backend, set_threads, use_backend
 from minidl.runtime.randomness import seed
 from minidl.saving import load, save
@@ -33,6 +38,7 @@ if accel.enabled:
     hooks.install(fusion.fuse)
 hooks.install(probabilities.track)
 hooks.install(keep_small_values)
+numpy_calls.DIFFERENTIABLE.update(numpy_functions.TABLE)
 
 __all__ = [
     "CaptureError",
@@ -46,6 +52,7 @@ __all__ = [
     "col2im",
     "concatenate",
     "conv2d",
+    "conv_transpose2d",
     "cross_entropy",
     "data",
     "dense",
@@ -57,14 +64,18 @@ __all__ = [
     "from_dlpack",
     "gelu",
     "gradcheck",
+    "group_norm",
     "hard_sigmoid",
     "hard_swish",
     "im2col",
+    "layer_norm",
     "leaky_relu",
     "load",
     "log_softmax",
     "mae",
     "max_pool2d",
+    "maximum",
+    "minimum",
     "models",
     "mse",
     "nn",
@@ -83,9 +94,12 @@ __all__ = [
     "sigmoid",
     "silu",
     "softmax",
+    "split",
     "stack",
     "summary",
     "tanh",
     "training",
+    "upsample2d",
     "use_backend",
+    "where",
 ]

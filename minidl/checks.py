@@ -9,6 +9,7 @@ from minidl.errors import ShapeError
 from minidl_kernels import Pair, Shape
 
 LARGEST = 2**31 - 1  # of any one size, so that products of them stay exact in a kernel
+LONGEST_SIDE = 2**20
 NCHW_HINT = "; this looks like NCHW, but images are NHWC: use x.transpose(0, 2, 3, 1)"
 
 
@@ -63,6 +64,16 @@ def check_images(shape: Shape) -> None:
         raise ShapeError(f"expected (batch, height, width, channels), got shape {shape}{hint}")
     if 0 in shape[1:]:
         raise ShapeError(f"images of shape {shape} are empty")
+
+
+def check_enlarged(shape: Shape) -> Shape:
+    """A result may be far larger than its input, and a tiny call must not use up all memory."""
+    if max(shape[1:3]) > LONGEST_SIDE or math.prod(shape[1:]) > LARGEST:
+        raise ShapeError(
+            f"images of shape {shape} are too large: the limits are {LONGEST_SIDE:,} pixels a side "
+            f"and {LARGEST:,} values an image"
+        )
+    return shape
 
 
 def check_filters(x_shape: Shape, w_shape: Shape, groups: int) -> None:

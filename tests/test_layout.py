@@ -13,10 +13,10 @@ ROOT = Path(__file__).parents[1]
 
 # Lowest first. A part may import from itself and from earlier rows, not from its own row.
 KERNELS = [
-    "window threads buffers noise",
+    "window threads buffers noise sparse",
     "interface",
     "tracing",
-    "reference",
+    "reference special",
     "cpu cuda",
     "lab",
 ]

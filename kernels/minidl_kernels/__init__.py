@@ -13,6 +13,7 @@ from minidl_kernels.interface import (
     Shape,
     Update,
 )
+from minidl_kernels.sparse import SparseMatrix
 from minidl_kernels.window import Pair, Window
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Graph",
     "Pair",
     "Shape",
+    "SparseMatrix",
     "Update",
     "Window",
     "get_backend",

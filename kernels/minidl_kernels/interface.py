@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from minidl_kernels import buffers
+from minidl_kernels.sparse import SparseMatrix
 from minidl_kernels.window import Window
 
 Array = NDArray[Any]  # or, on a GPU, a CuPy array
@@ -186,25 +187,39 @@ class Backend(ABC):
         terms = formula(*operands)
         return [self.sum(term, tuple(range(term.ndim - 1))).reshape(-1) for term in terms]
 
+    def image_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
+        """`channel_sums` of each image: from (batch, pixels, channels) to (batch, 1, channels)."""
+        return [self.sum(term, (1,)) for term in self.map_all(formula, *operands)]
+
     def moments(self, x: Array) -> tuple[Array, Array]:
         """The mean and the variance of each channel."""
         count = x.size // x.shape[-1]
         mean = self.bias_grad(x) / count
-        (squares,) = self.channel_sums(_squared_distance, x, mean)
+        (squares,) = self.channel_sums(lambda x, mean: [(x - mean) * (x - mean)], x, mean)
         return mean, squares / count
 
     def bias_grad(self, grad: Array) -> Array:
-        return self.channel_sums(_itself, grad)[0]
+        return self.channel_sums(lambda x: [x], grad)[0]
 
-    def softmax_terms(self, x: Array) -> tuple[Array, Array, Array]:
-        """Along the last axis: the maximum, exp(x - maximum), which cannot overflow, its sum."""
-        largest = self.max(x, (x.ndim - 1,))
-        powers = self.map(_shifted_exp, x, largest)
-        return largest, powers, self.sum(powers, (x.ndim - 1,))
+    def softmax_terms(self, x: Array, axis: int) -> tuple[Array, Array, Array]:
+        """Along an axis: the maximum, exp(x - maximum), which cannot overflow, and its sum."""
+        largest = self.max(x, (axis,))
+        powers = self.map(lambda x, largest: np.exp(x - largest), x, largest)
+        return largest, powers, self.sum(powers, (axis,))
 
-    def log_softmax(self, x: Array) -> Array:
-        largest, _, total = self.softmax_terms(x)
-        return self.map(_shifted_twice, x, largest, self.map(np.log, total))
+    def log_softmax(self, x: Array, axis: int = -1) -> Array:
+        largest, _, total = self.softmax_terms(x, axis % x.ndim)
+        return self.map(lambda x, a, b: x - a - b, x, largest, self.map(np.log, total))
+
+    @abstractmethod
+    def layer_norm(
+        self, x: Array, weight: Array, bias: Array, eps: float
+    ) -> tuple[Array, Array]: ...
+
+    @abstractmethod
+    def layer_norm_grads(
+        self, grad: Array, x: Array, statistics: Array, weight: Array
+    ) -> tuple[Array, Array, Array]: ...
 
     @np.errstate(all="ignore")
     def update(
@@ -263,7 +278,7 @@ class Backend(ABC):
     @abstractmethod
     def conv2d_weight_grad(self, grad: Array, x: Array, window: Window, groups: int) -> Array: ...
 
-    # Pooling
+    # Pooling and resampling
 
     @abstractmethod
     def max_pool(self, x: Array, window: Window) -> tuple[Array, Array]:
@@ -279,6 +294,9 @@ class Backend(ABC):
 
     @abstractmethod
     def avg_pool_grad(self, grad: Array, x_shape: Shape, window: Window) -> Array: ...
+
+    @abstractmethod
+    def resample(self, x: Array, rows: SparseMatrix, columns: SparseMatrix) -> Array: ...
 
     # Fused kernels. Each default composes the primitives above, and so defines the result.
 
@@ -324,19 +342,3 @@ class Backend(ABC):
     ) -> None:
         """`update` with the gradient `factors[0].T @ factors[1]`."""
         self.update(rule, weight, self.matmul(factors[0].T, factors[1]), state, settings)
-
-
-def _itself(x: Any) -> Any:
-    return [x]
-
-
-def _squared_distance(x: Any, mean: Any) -> Any:
-    return [(x - mean) * (x - mean)]
-
-
-def _shifted_exp(x: Any, shift: Any) -> Any:
-    return np.exp(x - shift)
-
-
-def _shifted_twice(x: Any, first: Any, second: Any) -> Any:
-    return x - first - second

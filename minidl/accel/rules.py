@@ -8,9 +8,9 @@ import minidl_kernels as kernels
 from minidl.accel import updates
 from minidl.core.graph import Gradients, Op
 from minidl.ops.activations import Activate, Activation
+from minidl.ops.batch_norm import BatchNorm, input_grad, normalized, summands
 from minidl.ops.convolution import Conv2d
 from minidl.ops.dense import Dense
-from minidl.ops.normalization import BatchNorm, input_grad, normalized, summands
 from minidl.ops.pooling import MaxPool2d
 from minidl.optim import Step
 from minidl_kernels import Array, Formula

@@ -28,6 +28,7 @@ class Op:
     elementwise = False  # each output reads only the values at its own position
     reads_along: Shape | None = None  # or also their neighbours along these axes
     window: Window | None = None  # or the pixels under this window
+    reads_lines: Any = None  # or, given axis 0 or 1, a matrix of the rows or columns that it reads
     rearranges = False  # it only moves values about, so they may be of any type
     monotone = False  # raising an input never lowers an output
     has_weights = False  # the inputs after the first are weights

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from minidl.core.graph import Gradients, Op
 from minidl.errors import ShapeError
@@ -70,6 +71,14 @@ class Move(Op):
 
     def backward(self, grad: Array) -> Gradients:
         return [transfer(grad, self.target, self.backend, self.x_dtype)]
+
+
+def squeezed(shape: Shape, axis: Any) -> Shape:
+    ones = [i for i, length in enumerate(shape) if length == 1]
+    axes = ones if axis is None else normalize_axis_tuple(axis, len(shape))
+    if not set(axes) <= set(ones):
+        raise ShapeError(f"cannot squeeze axis {axis} of shape {shape}: its length is not 1")
+    return tuple(length for i, length in enumerate(shape) if i not in axes)
 
 
 def _integers(values: Any) -> Shape:

@@ -1,4 +1,4 @@
-"""The ops behind `sum`, `mean` and `max`."""
+"""The ops behind `sum`, `mean`, `max`, `var` and their kin."""
 
 import math
 from collections.abc import Iterable
@@ -25,6 +25,7 @@ class Reduction(Op):
             every if axis is None else normalize_axis_tuple(axis, len(every))
         )
         self.x_shape, self.dropped = x_shape, () if keepdims else self.axes
+        self.count = float(math.prod([x_shape[axis] for axis in self.axes]))
         self.kept_shape = tuple([1 if i in self.axes else x_shape[i] for i in every])
 
 
@@ -38,7 +39,6 @@ class Sum(Reduction):
 
 class Mean(Reduction):
     def forward(self, x: Array) -> Array:
-        self.count = float(math.prod(x.shape[axis] for axis in self.axes))
         total = self.backend.sum(x, self.axes)
         return self.backend.map(np.divide, total, self.count).squeeze(self.dropped)
 
@@ -49,10 +49,13 @@ class Mean(Reduction):
 
 class Max(Reduction):
     def forward(self, x: Array) -> Array:
-        if any(x.shape[axis] == 0 for axis in self.axes):
-            raise ShapeError(f"shape {x.shape} has no values to take the largest of")
-        self.x, self.y = x, self.backend.max(x, self.axes)
+        if not self.count:
+            raise ShapeError(f"shape {x.shape} has no values to take the largest or smallest of")
+        self.x, self.y = x, self.extreme(x)
         return self.y.squeeze(self.dropped)
+
+    def extreme(self, x: Array) -> Array:
+        return self.backend.max(x, self.axes)
 
     def backward(self, grad: Array) -> Gradients:
         """Equal maxima split the gradient between them."""
@@ -60,6 +63,41 @@ class Max(Reduction):
         is_maximum = backend.map(_where_equal, x, y, backend.full(y.shape, 1, y.dtype))
         each = backend.map(np.divide, grad.reshape(y.shape), backend.sum(is_maximum, self.axes))
         return [backend.map(_where_equal, x, y, each)]
+
+
+class Min(Max):
+    def extreme(self, x: Array) -> Array:
+        return self.backend.map(np.negative, super().extreme(self.backend.map(np.negative, x)))
+
+
+class Var(Reduction):
+    def __init__(self, x_shape: Shape, axis: Any, keepdims: bool, ddof: float) -> None:
+        super().__init__(x_shape, axis, keepdims)
+        self.freedom = max(self.count - ddof, 0.0)
+
+    def forward(self, x: Array) -> Array:
+        each, total = self.backend.map, self.backend.sum
+        self.x, self.mean = x, each(np.divide, total(x, self.axes), self.count)
+        squares = each(lambda x, mean: (x - mean) * (x - mean), x, self.mean)
+        return each(np.divide, total(squares, self.axes), self.freedom).squeeze(self.dropped)
+
+    def backward(self, grad: Array) -> Gradients:
+        slope = self.backend.map(np.divide, grad.reshape(self.kept_shape), self.freedom / 2)
+        return [
+            self.backend.map(lambda x, mean, slope: (x - mean) * slope, self.x, self.mean, slope)
+        ]
+
+
+class Std(Var):
+    def forward(self, x: Array) -> Array:
+        self.y = self.backend.map(np.sqrt, super().forward(x))
+        return self.y
+
+    def backward(self, grad: Array) -> Gradients:
+        """Where all values are equal the root has no slope, and PyTorch too gives 0."""
+        return super().backward(
+            self.backend.map(lambda g, y: np.where(y == 0, 0, g / (2 * y)), grad, self.y)
+        )
 
 
 def _where_equal(a: Any, b: Any, value: Any) -> Any:

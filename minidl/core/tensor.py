@@ -1,8 +1,10 @@
 """Tensor, an array that remembers how it was computed, and `apply`, which makes it remember."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -24,13 +26,16 @@ from minidl.core.arithmetic import (
     Subtract,
 )
 from minidl.core.graph import Node, Op, grad_mode
-from minidl.core.movement import Index, Move, Reshape, Transpose
-from minidl.core.reductions import Axis, Max, Mean, Sum
+from minidl.core.movement import Index, Move, Reshape, Transpose, squeezed
+from minidl.core.reductions import Axis, Max, Mean, Min, Std, Sum, Var
+from minidl.core.selection import Clip
 from minidl.core.variable import Variable
 from minidl.errors import ShapeError
 from minidl.runtime import numpy_calls
 from minidl.runtime.devices import backend_for
 from minidl.runtime.storage import choose_dtype
+
+NUMBERS = float, int, np.floating, np.integer
 
 
 def apply(op: Op, *inputs: Any) -> "Tensor":
@@ -68,7 +73,7 @@ def _operator(op: type[Op], *, reflected: bool = False) -> Callable[["Tensor", A
     """The method for `a + b` and its kin; if `reflected`, for `b + a` where only a is a tensor."""
 
     def method(a: "Tensor", b: Any) -> "Tensor":
-        if isinstance(b, (float, int, np.floating, np.integer)):
+        if isinstance(b, NUMBERS):
             b = float(b)  # a Python float takes on the array's precision
         else:
             b = as_tensor(b, like=a)
@@ -147,13 +152,15 @@ class Tensor(Variable):
     __lt__, __le__ = _comparison(np.less), _comparison(np.less_equal)
     __gt__, __ge__ = _comparison(np.greater), _comparison(np.greater_equal)
     __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)
+    __and__ = __rand__ = _comparison(np.bitwise_and)
+    __or__ = __ror__ = _comparison(np.bitwise_or)
     __hash__ = object.__hash__
 
     def __neg__(self) -> "Tensor":
         return self * -1
 
-    def __abs__(self) -> "Tensor":
-        return apply(Abs(), self)
+    def __invert__(self) -> "Tensor":
+        return Tensor.wrap(self.backend.xp.asarray(~self.array), self.device)
 
     def __pow__(self, exponent: Any) -> "Tensor":
         is_square = isinstance(exponent, int | float) and exponent == 2
@@ -168,6 +175,15 @@ class Tensor(Variable):
 
     def __rmatmul__(self, other: Any) -> "Tensor":
         return as_tensor(other, like=self) @ self
+
+    def abs(self) -> "Tensor":
+        return apply(Abs(), self)
+
+    __abs__ = abs
+
+    def clip(self, min: Any = None, max: Any = None) -> "Tensor":
+        limits = -math.inf if min is None else min, math.inf if max is None else max
+        return apply(Clip(), *as_operands([self, *limits], like=self))
 
     def exp(self) -> "Tensor":
         return apply(Exp(), self)
@@ -186,6 +202,20 @@ class Tensor(Variable):
 
     def max(self, axis: Axis = None, *, keepdims: bool = False) -> "Tensor":
         return apply(Max(self.shape, axis, keepdims), self)
+
+    def min(self, axis: Axis = None, *, keepdims: bool = False) -> "Tensor":
+        return apply(Min(self.shape, axis, keepdims), self)
+
+    def var(self, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> "Tensor":
+        """As in NumPy, it divides by the count less `ddof`. PyTorch's default is `ddof=1`."""
+        return apply(Var(self.shape, axis, keepdims, ddof), self)
+
+    def std(self, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> "Tensor":
+        return apply(Std(self.shape, axis, keepdims, ddof), self)
+
+    def squeeze(self, axis: Axis = None) -> "Tensor":
+        """Without these axes of length 1; by default, without all of them."""
+        return self.reshape(squeezed(self.shape, axis))
 
     def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
         return apply(Reshape(shape), self)
@@ -217,7 +247,9 @@ class Tensor(Variable):
 
     # How NumPy and Python see it
 
-    __array_ufunc__ = None  # makes `array + tensor` call __radd__, instead of dropping the graph
+    def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **options: Any) -> Any:
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return numpy_calls.call(function, arguments, options, grad_mode.enabled)
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, options: Any) -> Any:
         return numpy_calls.call(function, arguments, options, grad_mode.enabled)
@@ -240,6 +272,14 @@ def as_tensor(value: Any, like: Any = None) -> Tensor:
     if not isinstance(like, Tensor):
         return Tensor(value)
     return Tensor(value, dtype=like.dtype if like.dtype.kind == "f" else None, device=like.device)
+
+
+def as_operands(values: Sequence[Any], like: Tensor) -> list[Any]:
+    """Floats, and tensors that broadcast together."""
+    operands = [float(x) if isinstance(x, NUMBERS) else as_tensor(x, like) for x in values]
+    for a, b in combinations([x for x in operands if isinstance(x, Tensor)], 2):
+        check_broadcast(a.shape, b.shape)
+    return operands
 
 
 def to_same_device(a: Tensor, other: Any) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from minidl.explain.trace import Step, Trace
 from minidl.nn import Module
 from minidl.plots.canvas import ORANGE
 from minidl.plots.pictures import draw
-from minidl_kernels import Array, Pair
+from minidl_kernels import Array, Pair, SparseMatrix
 from minidl_kernels.reference.convolution import gather
 
 if TYPE_CHECKING:
@@ -103,6 +103,8 @@ def _propagate(step: Step, given: list[Array]) -> Array:
     if aligned and not (op.has_weights and any(op.needs_grad[1:])):  # or weights see the input too
         if op.window and first.shape[1] == 1:
             return gather(first[:, 0], op.window, np.inf).min(3)[:, None]  # type: ignore[no-any-return]
+        if op.reads_lines and first.shape[1] == 1:
+            return _through(_through(first, op.reads_lines(0), 2), op.reads_lines(1), 3)
         if op.elementwise or op.reads_along is not None:
             axes = tuple(axis % ndim + 1 for axis in op.reads_along or ())
             return reduce(np.minimum, [box.min(axes, keepdims=True) for box in given])  # type: ignore[no-any-return]
@@ -110,6 +112,14 @@ def _propagate(step: Step, given: list[Array]) -> Array:
         moved = map(step.rearrange, first)
         return np.stack([edge.min(-1, keepdims=True, initial=np.inf) for edge in moved])
     return _joined(given).reshape(4, *[1] * max(ndim, 1))  # an unknown op may read anything
+
+
+def _through(boxes: Array, matrix: SparseMatrix, axis: int) -> Array:
+    """Along an axis, each new line joins the boxes of the lines that the matrix gives it."""
+    old = np.moveaxis(boxes, axis, 0)
+    new = np.full((matrix.shape[0], *old.shape[1:]), np.inf, boxes.dtype)
+    np.minimum.at(new, matrix.rows, old[matrix.columns])
+    return np.moveaxis(new, 0, axis)
 
 
 def _joined(boxes: Sequence[Array]) -> Array:

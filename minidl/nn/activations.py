@@ -5,7 +5,9 @@ from typing import Any
 
 from minidl.checks import check_finite
 from minidl.core.tensor import Tensor, as_tensor
-from minidl.nn.built_in import Layer, built_in
+from minidl.nn.built_in import BuiltIn, Layer, built_in
+from minidl.nn.functions import as_module, function_of
+from minidl.nn.module import Module
 from minidl.ops import activations, modern_activations, softmax
 
 __all__ = [
@@ -66,11 +68,13 @@ class HardSwish(Layer):
 class LeakyReLU(Layer):
     """x where it is positive, and slope * x elsewhere."""
 
+    function = staticmethod(modern_activations.leaky_relu)
+
     def __init__(self, slope: float = 0.01) -> None:
         self.slope = check_finite(slope, "slope")
 
     def forward(self, x: Tensor) -> Tensor:
-        return modern_activations.leaky_relu(x, self.slope)
+        return self.function(x, self.slope)
 
 
 @built_in
@@ -78,13 +82,33 @@ class Softmax(Layer):
     forward = staticmethod(softmax.softmax)
 
 
-_FUNCTIONS = [globals()[layer].forward for layer in __all__ if layer != "LeakyReLU"]
-_FUNCTIONS += [modern_activations.leaky_relu]
+_FUNCTIONS = [function_of(globals()[layer]) for layer in __all__]
 ACTIVATIONS: dict[str | None, Callable[[Any], Tensor]] = {None: as_tensor}
 ACTIVATIONS |= {function.__name__: function for function in _FUNCTIONS}
 
+Activation = str | Callable[[Tensor], Tensor] | None
 
-def check_activation(name: str | None) -> str | None:
-    if name not in ACTIVATIONS:
-        raise ValueError(f"unknown activation {name!r}: choose from {list(ACTIVATIONS)}")
-    return name
+
+def check_activation(activation: Activation) -> str | Module | None:
+    if activation in _FUNCTIONS:
+        return activation.__name__  # type: ignore[union-attr]
+    if callable(activation):
+        return as_module(activation)
+    if activation not in list(ACTIVATIONS):
+        raise ValueError(
+            f"unknown activation {activation!r}: choose from {list(ACTIVATIONS)}, or a function"
+        )
+    return activation
+
+
+def activate(activation: str | Module | None, x: Tensor) -> Tensor:
+    return (activation if isinstance(activation, Module) else ACTIVATIONS[activation])(x)
+
+
+class Activated(BuiltIn):
+    """A module with an `activation`, which is one of its parts if it has no name."""
+
+    activation: str | Module | None
+
+    def child_names(self) -> list[str]:
+        return ["activation"] if isinstance(self.activation, Module) else []

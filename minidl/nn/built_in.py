@@ -13,6 +13,7 @@ class BuiltIn(Module):
     """It keeps each argument of its constructor as an attribute of the same name."""
 
     buffers: Mapping[str, float] = {}  # tensors that are saved but not trained, and how they start
+    input_axis = -2  # of its weight: how many inputs each unit or filter has
 
     def child_names(self) -> list[str]:
         """The arguments that are modules."""

@@ -35,6 +35,8 @@ def logits_of(scores: Tensor, function: str) -> Tensor:
         other = "binary_cross_entropy" if source == "sigmoid" else "cross_entropy"
         raise ValueError(f"these scores come from {source}: use {other}, or end with {function}")
     logits = trail.logits
+    if function == "softmax" and logits is not None and not trail.steps and not _keeps_rows(trail):
+        raise ValueError(f"this softmax is along axis {trail.axis}, but classes go along the last")
     if (
         logits is None
         or (scores.requires_grad and not logits.requires_grad)
@@ -58,10 +60,12 @@ def _given_as_chances(scores: Tensor, function: str) -> bool:
 def _keeps_rows(trail: Probabilities) -> bool:
     """Whether each row after the rearrangements holds all of one row from before them."""
     steps = tuple(step for step in trail.steps if not step.elementwise)
+    shape = list(trail.logits.shape)
     if not steps:
-        return True
-    classes = trail.logits.shape[-1]
-    numbered = Tensor.wrap(np.arange(trail.logits.size).reshape(trail.logits.shape))
+        return trail.axis == len(shape) - 1
+    classes = shape.pop(trail.axis)
+    numbers = np.arange(trail.logits.size).reshape(*shape, classes)
+    numbered = Tensor.wrap(np.moveaxis(numbers, -1, trail.axis))
     places = trail._replace(steps=steps).rearrange(numbered).numpy()
     if places.shape[-1:] != (classes,):
         return False

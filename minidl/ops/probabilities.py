@@ -9,6 +9,7 @@ import numpy as np
 from minidl.core.arithmetic import Divide, Multiply
 from minidl.core.graph import Op
 from minidl.core.hooks import Run
+from minidl.core.selection import Where
 from minidl.core.tensor import Tensor, apply
 from minidl.ops.activations import Activate, Sigmoid
 from minidl.ops.softmax import Softmax
@@ -23,6 +24,7 @@ class Probabilities(NamedTuple):
     steps: tuple[Op, ...] = ()  # the rearrangements since
     factors: tuple[Any, ...] = ()  # other tensors that have been mixed in
     broadcast: bool = True  # whether each factor was broadcast over a softmax, and only weighs it
+    axis: int = -1  # of the logits, along which a softmax was taken
 
     def detach(self) -> "Probabilities":
         return self._replace(logits=None if self.logits is None else self.logits.detach())
@@ -46,7 +48,7 @@ def track(run: Run, op: Op, inputs: Sequence[Any]) -> Tensor:
         (x,) = inputs
         logits = Tensor.wrap(x._value, x.device)  # as of now, whatever is assigned to x later
         logits.node = x.node if result.requires_grad else None
-        result.probabilities = Probabilities(op.name.lower(), logits)
+        result.probabilities = Probabilities(op.name.lower(), logits, axis=getattr(op, "axis", -1))
     return result
 
 
@@ -56,6 +58,7 @@ def _follow(op: Op, operands: Sequence[Any], result: Any) -> Probabilities | Non
     if op.rearranges:
         trail: Probabilities = sources[0].probabilities
         return trail._replace(steps=(*trail.steps, copy.copy(op)))
+    operands = operands[1:] if isinstance(op, Where) else operands  # its condition is not mixed in
     others: list[Any] = [x for x in operands if getattr(x, "probabilities", True) is None]
     if not isinstance(op, Multiply | Divide) and any(x.role == "result" for x in others):
         return None  # as in a residual sum

@@ -1,17 +1,23 @@
-"""Join, pad and flatten tensors."""
+"""Join, split, pad and flatten tensors."""
 
 import math
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from minidl.checks import check_int
 from minidl.core.graph import Gradients, Op, grad_mode
 from minidl.core.tensor import Tensor, apply, as_tensor
 from minidl.errors import ShapeError
+from minidl.ops.resampling import pad_with_pixels
 from minidl.runtime.numpy_calls import any_requires_grad
 from minidl_kernels import Array, Pair, Window
+
+PAD_MODES = {mode: mode for mode in ("constant", "reflect", "symmetric", "edge", "wrap")}
+PAD_MODES |= {"replicate": "edge", "circular": "wrap"}  # PyTorch's names
 
 
 class Concatenate(Op):
@@ -67,16 +73,40 @@ def stack(tensors: Iterable[Any], axis: int = 0) -> Tensor:
     return concatenate([x.reshape(*shape[:axis], 1, *shape[axis:]) for x in parts], axis)
 
 
-def pad(x: Any, widths: Any, *, value: float = 0) -> Tensor:
-    """Surround with `value`. As in `np.pad`, `widths` is (before, after) for each axis, or all."""
+def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """As `np.split`: into so many equal parts, or at each of a list of positions."""
+    x, cuts = as_tensor(x), indices_or_sections
+    axis = normalize_axis_index(axis, x.ndim)
+    if not np.iterable(cuts):
+        size, rest = divmod(x.shape[axis], check_int(cuts, "the number of parts"))
+        if rest or not size:
+            raise ShapeError(
+                f"axis {axis} of shape {x.shape} does not split into {cuts} equal parts"
+            )
+        cuts = range(size, x.shape[axis], size)
+    return [x[(slice(None),) * axis + (slice(*ends),)] for ends in pairwise([0, *cuts, None])]
+
+
+def pad(x: Any, widths: Any, *, mode: str = "constant", value: float = 0) -> Tensor:
+    """As in `np.pad`, `widths` is (before, after) for each axis, or for all.
+
+    `mode` is "constant", which pads with `value`; or "reflect", "symmetric", "edge" or "wrap".
+    """
     x, table = as_tensor(x), np.asarray(widths)
+    if mode not in PAD_MODES:
+        raise ValueError(f"unknown mode {mode!r}: choose from {list(PAD_MODES)}")
+    if mode != "constant" and value:
+        raise ValueError(f"mode {mode!r} pads with the tensor's own values, so it takes no `value`")
     if table.dtype.kind not in "iu" or (table < 0).any():
         raise ValueError(f"widths must be whole numbers from 0, not {widths!r}")
     if grad_mode.enabled and any_requires_grad(value):
         raise TypeError("pad would drop this gradient: use md.pad(x - value, widths) + value")
     if table.shape not in [(), (2,), (1, 2), (x.ndim, 2)]:
         raise ShapeError(f"widths {widths!r} do not give (before, after) for shape {x.shape}")
-    return apply(Pad(np.broadcast_to(table, (x.ndim, 2)).tolist(), float(value)), x)
+    sides = [(before, after) for before, after in np.broadcast_to(table, (x.ndim, 2)).tolist()]
+    if mode != "constant":
+        return pad_with_pixels(x, sides, PAD_MODES[mode])
+    return apply(Pad(sides, float(value)), x)
 
 
 def flatten(x: Any) -> Tensor:

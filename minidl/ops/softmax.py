@@ -1,52 +1,55 @@
-"""Softmax: scores along the last axis, as probabilities."""
+"""Softmax: scores along an axis, as probabilities."""
 
 from typing import Any
 
 import numpy as np
 
+from minidl.checks import LARGEST, check_int
 from minidl.core.graph import Gradients, Op
 from minidl.core.tensor import Tensor, apply, as_tensor
 from minidl.errors import ShapeError
-from minidl_kernels import Array
+from minidl_kernels import Array, Shape
 
 
-class Softmax(Op):
-    reads_along = (-1,)
+class AlongAxis(Op):
+    def __init__(self, axis: int) -> None:
+        self.axis, self.reads_along = axis, (axis,)
 
+
+class Softmax(AlongAxis):
     def forward(self, x: Array) -> Array:
-        _, powers, total = self.backend.softmax_terms(x)
+        _, powers, total = self.backend.softmax_terms(x, self.axis)
         self.y = self.backend.map(np.divide, powers, total)
         return self.y
 
     def backward(self, grad: Array) -> Gradients:
-        total = self.backend.sum(self.backend.map(np.multiply, grad, self.y), (grad.ndim - 1,))
+        total = self.backend.sum(self.backend.map(np.multiply, grad, self.y), (self.axis,))
         return [self.backend.map(lambda grad, y, total: y * (grad - total), grad, self.y, total)]
 
 
-class LogSoftmax(Op):
-    reads_along = (-1,)
-
+class LogSoftmax(AlongAxis):
     def forward(self, x: Array) -> Array:
-        self.y = self.backend.log_softmax(x)
+        self.y = self.backend.log_softmax(x, self.axis)
         return self.y
 
     def backward(self, grad: Array) -> Gradients:
-        operands = grad, self.y, self.backend.sum(grad, (grad.ndim - 1,))
+        operands = grad, self.y, self.backend.sum(grad, (self.axis,))
         return [self.backend.map(lambda grad, y, total: grad - np.exp(y) * total, *operands)]
 
 
-def softmax(x: Any) -> Tensor:
-    """Turn scores along the last axis into probabilities that sum to 1."""
-    return apply(Softmax(), _scores(x))
+def softmax(x: Any, axis: int = -1) -> Tensor:
+    """Turn scores along an axis into probabilities that sum to 1."""
+    x = as_tensor(x)
+    return apply(Softmax(_check_axis(x.shape, axis)), x)
 
 
-def log_softmax(x: Any) -> Tensor:
+def log_softmax(x: Any, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, finite even where that rounds to 0."""
-    return apply(LogSoftmax(), _scores(x))
+    x = as_tensor(x)
+    return apply(LogSoftmax(_check_axis(x.shape, axis)), x)
 
 
-def _scores(x: Any) -> Tensor:
-    scores = as_tensor(x)
-    if not scores.shape or not scores.shape[-1]:
-        raise ShapeError(f"softmax needs scores along the last axis, got shape {scores.shape}")
-    return scores
+def _check_axis(shape: Shape, axis: int) -> int:
+    if not -len(shape) <= check_int(axis, "axis", -LARGEST) < len(shape) or not shape[axis]:
+        raise ShapeError(f"softmax needs scores along axis {axis}, got shape {shape}")
+    return int(axis % len(shape))

@@ -71,3 +71,10 @@ def _same(window: Window, length: int, axis: int) -> Pair:
     last_start = (math.ceil(length / window.stride[axis]) - 1) * window.stride[axis]
     total = max(last_start + window.span(axis) - length, 0)
     return total // 2, total - total // 2
+
+
+def check_steps(padding: Padding, **steps: Size) -> None:
+    """So that a mistake is reported on the line that makes the layer."""
+    margins(padding)
+    for name, value in steps.items():
+        check_pair(value, name)

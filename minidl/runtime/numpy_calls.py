@@ -1,50 +1,67 @@
 """NumPy may read a tensor. It may not compute with one in a way that drops its gradient."""
 
+import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from minidl.runtime.storage import Storage
 
-# These only call the tensor's own methods, which keep the graph.
-USE_METHODS = {np.transpose, np.moveaxis, np.flip}
+# NumPy's functions that ops can stand in for. It is filled from ops/numpy_functions.py.
+DIFFERENTIABLE: dict[Any, Callable[..., Any]] = {}
 # These give floats, but none that a gradient should flow through.
 ONLY_READ = {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
 ONLY_READ |= {np.histogram, np.histogram2d, np.histogram_bin_edges, np.unique, np.round, np.around}
 ONLY_READ |= {np.atleast_1d, np.broadcast_arrays}  # as `asarray`: Matplotlib reads through them
 EQUIVALENTS = {
-    "where": "mask * a + (1 - mask) * b",
-    "norm": "(x**2).sum().sqrt()",
-    "clip": "low + md.relu(x - low) - md.relu(x - high)",
-    "var": "((x - x.mean())**2).mean()",
-    "std": "((x - x.mean())**2).mean().sqrt()",
-    "min": "-(-x).max()",
     **dict.fromkeys(("dot", "einsum", "inner", "outer", "tensordot"), "a @ b"),
-    **dict.fromkeys(("ravel", "squeeze", "expand_dims", "reshape"), "x.reshape"),
-    **dict.fromkeys(("hstack", "vstack", "dstack", "concatenate"), "md.concatenate"),
-    **{name: f"x.{name}" for name in ("sum", "mean", "max", "transpose")},
-    **{name: f"md.{name}" for name in ("stack", "pad")},
+    **dict.fromkeys(("hstack", "vstack", "dstack"), "np.concatenate"),
 }
+
+_signature = cache(inspect.signature)
 
 
 def call(
     function: Any, arguments: tuple[Any, ...], options: dict[str, Any], grad_enabled: bool
 ) -> Any:
     """`function(*arguments, **options)`, for a NumPy function that was given a tensor."""
-    if function in USE_METHODS:
-        result = function.__wrapped__(*arguments, **options)
-    else:
-        result = function(*_read(arguments), **dict(zip(options, _read([*options.values()]))))
-    drops = function not in ONLY_READ and _holds(result, _is_float)
-    if drops and grad_enabled and any_requires_grad([arguments, *options.values()]):
-        name = function.__name__
-        raise TypeError(
-            f"{function.__module__}.{name} would drop this tensor's gradient: use "
-            f"{EQUIVALENTS.get(name, 'tensor ops or an md.Function')}, or pass x.numpy() if you "
-            "only want the values"
-        )
+    if _fits_an_op(function, arguments, options):
+        result = DIFFERENTIABLE[function](*arguments, **options)
+        if result is not NotImplemented:
+            return result
+    at_risk = grad_enabled and function not in ONLY_READ
+    at_risk = at_risk and any_requires_grad([arguments, *options.values()])
+    if at_risk and _holds(options.get("out"), _is_float):  # as in `array += tensor`
+        raise _refusal(function)
+    result = function(*_read(arguments), **dict(zip(options, _read([*options.values()]))))
+    if at_risk and _holds(result, _is_float):
+        raise _refusal(function)
     return result
+
+
+def _fits_an_op(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    if function not in DIFFERENTIABLE or isinstance(function, np.ufunc):
+        return function in DIFFERENTIABLE and not options
+    try:
+        _signature(DIFFERENTIABLE[function]).bind(*arguments, **options)
+    except TypeError:
+        return False
+    # Ops give floats, so labels are better left to NumPy.
+    return _holds(
+        [arguments, *options.values()], lambda x: isinstance(x, Storage) and x.dtype.kind == "f"
+    )
+
+
+def _refusal(function: Any) -> TypeError:
+    name = function.__name__
+    how = "called in this way " * (function in DIFFERENTIABLE)
+    return TypeError(
+        f"NumPy's {name} {how}would drop this tensor's gradient: use "
+        f"{EQUIVALENTS.get(name, 'tensor ops or an md.Function')}, or pass x.numpy() if you only "
+        "want the values"
+    )
 
 
 def check_list(values: Any) -> None:

@@ -136,6 +136,9 @@ class Storage:
             raise ShapeError(f"only a tensor of one element is a number, not shape {self.shape}")
         return self.backend.download(self.array).item()
 
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
     def argmax(self, axis: int | None = None) -> Self:
         axis = None if axis is None else normalize_axis_index(operator.index(axis), self.ndim)
         return self.wrap(self.backend.xp.asarray(self.array.argmax(axis)), self.device)

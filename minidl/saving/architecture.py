@@ -92,8 +92,9 @@ def _tuples(value: Any) -> Any:
 
 def tensor_shapes(layer: nn.Module, weight: Shape) -> dict[str, Shape]:
     """What an unbuilt layer will hold. The width of its input is read from `weight`."""
-    inputs = max(1, weight[-2:][0]) if weight else 1
-    return layer.tensor_shapes(inputs) if isinstance(layer, BuiltIn) else {}
+    if not isinstance(layer, BuiltIn):
+        return {}
+    return layer.tensor_shapes(max(1, weight[layer.input_axis :][0]) if weight else 1)
 
 
 def input_shape(entry: Entry) -> Shape | None:

@@ -4,292 +4,42 @@ A new op needs one entry in `CALLS` to be checked against finite differences and
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import minidl as md
-from tests.arrays import normal
-
-
-class Call(NamedTuple):
-    ours: Callable  # (*tensors)
-    theirs: Callable | None  # (torch, *tensors); None if `ours` works on PyTorch's tensors too
-    shapes: list
-    positive: bool = False
-    note: object = None  # the drawn options, for a failure's report
-
-    def arrays(self):
-        values = [normal(*shape, seed=seed) for seed, shape in enumerate(self.shapes)]
-        return [np.asarray(abs(x) + 0.5) if self.positive else x for x in values]
-
-
-def shapes(least=0):
-    return npst.array_shapes(min_dims=least, max_dims=4, max_side=4)
-
-
-def unary(ours, theirs=None, *, positive=False, least=0):
-    return shapes(least).map(lambda shape: Call(ours, theirs, [shape], positive))
-
-
-def activation(ours, theirs, *settings):
-    """On inputs wide enough to reach every bend."""
-    return unary(
-        lambda x: getattr(md, ours)(x * 4, *settings),
-        lambda torch, x: getattr(torch.nn.functional, theirs)(x * 4, *settings),
-    )
-
-
-def binary(ours, *, positive=False):
-    pairs = npst.mutually_broadcastable_shapes(num_shapes=2, max_dims=4, max_side=4)
-    return pairs.map(lambda pair: Call(ours, None, pair.input_shapes, positive))
-
-
-@st.composite
-def reduction(draw, ours, theirs, shape=None):
-    shape, keep = shape or draw(shapes(1)), draw(st.booleans())
-    axis = draw(st.none() | npst.valid_tuple_axes(len(shape), min_size=1) | st.just(-1))
-    every = tuple(range(len(shape))) if axis is None else axis
-    return Call(
-        lambda x: getattr(x, ours)(axis, keepdims=keep),
-        lambda torch, x: getattr(x, theirs)(every, keepdim=keep),
-        [shape],
-        note=(axis, keep),
-    )
-
-
-@st.composite
-def transpose(draw):
-    shape = draw(shapes(1))
-    axes = [axis - len(shape) * (axis % 2) for axis in draw(st.permutations(range(len(shape))))]
-    return Call(lambda x: x.transpose(axes), lambda torch, x: x.permute(axes), [shape], note=axes)
-
-
-@st.composite
-def index(draw):
-    shape = draw(shapes(1))
-    mask = npst.arrays(bool, shape[:1])
-    picks = npst.integer_array_indices(shape, result_shape=st.just((5,)))  # some come twice
-    chosen = draw(npst.basic_indices(shape, allow_newaxis=True) | picks | mask)
-    # PyTorch has no negative steps, so NumPy says which elements are meant.
-    places = np.array(np.arange(math.prod(shape)).reshape(shape)[chosen])
-    return Call(
-        lambda x: x[chosen], lambda torch, x: x.take(torch.tensor(places)), [shape], note=chosen
-    )
-
-
-@st.composite
-def pad(draw):
-    shape = draw(shapes(1))
-    widths = [draw(st.tuples(st.integers(0, 2), st.integers(0, 2))) for _ in shape]
-    flat = [n for both in reversed(widths) for n in both]
-    return Call(
-        lambda x: md.pad(x, widths, value=0.5),
-        lambda torch, x: torch.nn.functional.pad(x, flat, value=0.5),
-        [shape],
-        note=widths,
-    )
-
-
-@st.composite
-def join(draw, name, lengths):
-    shape = draw(shapes(1))
-    axis = draw(st.integers(0, len(shape) - 1))
-    return Call(
-        lambda *parts: getattr(md, name)(parts, axis),
-        lambda torch, *parts: getattr(torch, name)(parts, axis),
-        [(*shape[:axis], n, *shape[axis + 1 :]) for n in lengths],
-        note=axis,
-    )
-
-
-@st.composite
-def dense(draw):
-    batch, inputs, units = draw(shapes())[:2], draw(st.integers(1, 40)), draw(st.integers(1, 40))
-    return Call(
-        md.dense,
-        lambda torch, x, w, bias=None: torch.nn.functional.linear(x, w.T, bias),
-        [(*batch, inputs), (inputs, units), (units,)][: draw(st.sampled_from([3, 2]))],
-    )
-
-
-# Size, stride and dilation. A short list, because each may compile kernels of its own.
-WINDOWS = [
-    ((3, 3), (1, 1), (1, 1)),
-    ((1, 1), (2, 2), (1, 1)),
-    ((3, 3), (2, 2), (1, 1)),
-    ((2, 3), (3, 1), (2, 1)),
-    ((5, 5), (1, 1), (1, 1)),
-    ((3, 2), (1, 2), (2, 3)),
-]
-POOLS = [((2, 2), (2, 2)), ((3, 3), (2, 2)), ((2, 3), (1, 3))]
-
-
-def sides(padding, lengths, size, stride, dilation=(1, 1)):
-    """(left, right, top, bottom), worked out apart from the code under test."""
-    if padding != "same":
-        rows, columns = {"valid": (0, 0), 1: (1, 1)}.get(padding, padding)
-        return [n for both in (columns, rows) for n in np.broadcast_to(both, 2).tolist()]
-    totals = [
-        max(d * (k - 1) + 1 - (n % s or s), 0)
-        for n, k, s, d in zip(lengths, size, stride, dilation)
-    ]
-    return [n for total in reversed(totals) for n in (total // 2, (total + 1) // 2)]
-
-
-def padded(torch, x, margins, value=0):
-    return torch.nn.functional.pad(x.permute(0, 3, 1, 2), margins, value=value)
-
-
-@st.composite
-def geometry(draw, channels, smallest=5):
-    """Images, a window's size, the options that go with it, and their padding."""
-    size, stride, dilation = draw(st.sampled_from(WINDOWS))
-    lengths = draw(st.integers(smallest, 12)), draw(st.integers(smallest, 12))
-    padding = draw(st.sampled_from(["valid", "same", 1, (2, 0), ((0, 3), (2, 1))]))
-    options = {"stride": stride, "padding": padding, "dilation": dilation}
-    shape = (draw(st.integers(1, 3)), *lengths, channels)
-    return shape, size, options, sides(padding, lengths, size, stride, dilation)
-
-
-@st.composite
-def conv(draw, smallest=5):
-    groups, each, out = draw(
-        st.sampled_from([(1, 3, 4), (1, 1, 1), (1, 17, 19), (2, 3, 2), (5, 1, 1), (3, 1, 2)])
-    )
-    shape, size, options, margins = draw(geometry(groups * each, smallest))
-
-    def theirs(torch, x, w, bias=None):
-        steps = options["stride"], 0, options["dilation"], groups
-        y = torch.conv2d(padded(torch, x, margins), w.permute(3, 2, 0, 1), bias, *steps)
-        return y.permute(0, 2, 3, 1)
-
-    every = [shape, (*size, each, groups * out), (groups * out,)]
-    return Call(
-        lambda *tensors: md.conv2d(*tensors, groups=groups, **options),
-        theirs,
-        every[: draw(st.sampled_from([3, 2]))],
-        note=(options, groups),
-    )
-
-
-@st.composite
-def conv_block(draw):
-    """The chains that a back end may fuse."""
-    first, name = draw(conv(smallest=9)), draw(st.sampled_from(["relu", "tanh", "sigmoid"]))
-    order = draw(st.sampled_from(["act pool", "pool act", "act", "pool"])).split()
-
-    def chain(y, **steps):
-        for step in order:
-            y = steps[step](y)
-        return y
-
-    def theirs(torch, *tensors):
-        y = first.theirs(torch, *tensors).permute(0, 3, 1, 2)
-        y = chain(y, act=getattr(torch, name), pool=lambda y: torch.max_pool2d(y, 2))
-        return y.permute(0, 2, 3, 1)
-
-    def ours(*tensors):
-        y = first.ours(*tensors)
-        return chain(y, act=getattr(md, name), pool=lambda y: md.max_pool2d(y, 2))
-
-    return Call(ours, theirs, first.shapes, note=(first.note, name, order))
-
-
-def unfold(torch, x, size, options, margins):
-    steps = options["dilation"], 0, options["stride"]
-    columns = torch.nn.functional.unfold(padded(torch, x, margins), size, *steps)
-    columns = columns.reshape(len(x), x.shape[3], math.prod(size), -1).permute(0, 3, 2, 1)
-    return columns.reshape(-1, math.prod(size) * x.shape[3])
-
-
-@st.composite
-def im2col(draw):
-    shape, size, options, margins = draw(geometry(3))
-    return Call(
-        lambda x: md.im2col(x, size, **options),
-        lambda torch, x: unfold(torch, x, size, options, margins),
-        [shape],
-        note=(size, options),
-    )
-
-
-@st.composite
-def col2im(draw):
-    shape, size, options, margins = draw(geometry(3))
-
-    def theirs(torch, columns):  # the transpose of unfold
-        x = torch.zeros(shape, dtype=columns.dtype, requires_grad=True)
-        patches = unfold(torch, x, size, options, margins)
-        return torch.autograd.grad(patches, x, columns, create_graph=True)[0]
-
-    with md.use_backend("reference"):
-        columns = md.im2col(np.zeros(shape), size, **options).shape
-    return Call(lambda x: md.col2im(x, shape, size, **options), theirs, [columns], note=options)
-
-
-@st.composite
-def pool(draw, name, fill):
-    size, stride = draw(st.sampled_from(POOLS))
-    padding = draw(st.sampled_from(["valid", "same", 1, (0, 1)]))
-    lengths = draw(st.integers(3, 9)), draw(st.integers(3, 9))
-
-    def theirs(torch, x):
-        x = padded(torch, x, sides(padding, lengths, size, stride), fill)
-        return getattr(torch.nn.functional, name)(x, size, stride).permute(0, 2, 3, 1)
-
-    return Call(
-        lambda x: getattr(md, name)(x, size, stride=stride, padding=padding),
-        theirs,
-        [(draw(st.integers(1, 3)), *lengths, draw(st.sampled_from([3, 1, 19])))],
-        note=(size, stride, padding),
-    )
-
-
-@st.composite
-def batch_norm(draw, training, batch=None):
-    channels = draw(st.sampled_from([3, 1, 19]))
-    statistics = normal(channels), normal(channels, seed=1) ** 2 + 0.5
-
-    def ours(x, weight, bias):
-        running = [md.Tensor(values, dtype=x.dtype, device=x.device) for values in statistics]
-        return md.batch_norm(x, weight, bias, *running, training=training)
-
-    def theirs(torch, x, weight, bias):
-        running = [torch.tensor(values, dtype=x.dtype) for values in statistics]
-        y = torch.nn.functional.batch_norm(x.movedim(-1, 1), *running, weight, bias, training)
-        return y.movedim(1, -1)
-
-    batch = batch or (draw(st.integers(4, 6)), *draw(shapes())[:2])
-    return Call(ours, theirs, [(*batch, channels), (channels,), (channels,)])
-
-
-@st.composite
-def cross_entropy(draw, last=lambda x: x, soft=False, shape=None):
-    rows, classes = shape or (draw(st.integers(1, 5)), draw(st.integers(2, 20)))
-    labels = draw(npst.arrays(np.int64, rows, elements=st.integers(0, classes - 1)))
-    labels = np.eye(classes)[labels] * 0.75 + 0.25 / classes if soft else labels
-    return Call(
-        lambda x: md.cross_entropy(last(x), labels),
-        lambda torch, x: torch.nn.functional.cross_entropy(x, torch.tensor(labels)),
-        [(rows, classes)],
-        note=labels,
-    )
-
-
-@st.composite
-def binary_cross_entropy(draw, last=lambda x: x, shape=None):
-    labels = draw(npst.arrays(float, shape or shapes(), elements=st.sampled_from([0, 1, 0.25])))
-
-    def theirs(torch, x):
-        targets = torch.tensor(labels, dtype=x.dtype)
-        return torch.nn.functional.binary_cross_entropy_with_logits(x, targets)
-
-    return Call(lambda x: md.binary_cross_entropy(last(x), labels), theirs, [labels.shape])
-
+from tests.ops.calls import (
+    BIG,
+    Call,
+    activation,
+    along_axis,
+    batch_norm,
+    binary,
+    binary_cross_entropy,
+    broadcast,
+    col2im,
+    conv,
+    conv_block,
+    conv_transpose,
+    cross_entropy,
+    dense,
+    group_norm,
+    im2col,
+    index,
+    join,
+    layer_norm,
+    pad,
+    pad_with_pixels,
+    pool,
+    reduction,
+    shapes,
+    spread,
+    transpose,
+    unary,
+    upsample,
+)
 
 MATRICES = npst.mutually_broadcastable_shapes(signature=np.matmul.signature, max_dims=2, max_side=5)
 
@@ -309,6 +59,33 @@ CALLS = {
     "sum": reduction("sum", "sum"),
     "mean": reduction("mean", "mean"),
     "max": reduction("max", "amax"),
+    "min": reduction("min", "amin"),
+    "var": spread("var"),
+    "std": spread("std"),
+    "clip": unary(lambda x: x.clip(-0.5, 0.7) + x.clip(0.1) + x.clip(None, 0.2)),
+    "clip to tensors": broadcast(
+        lambda x, low, high: x.clip(low, high),
+        lambda torch, *three: torch.clip(*torch.broadcast_tensors(*three)),
+        3,
+    ),
+    "maximum": broadcast(md.maximum, lambda torch, a, b: torch.maximum(a, b), 2),
+    "minimum": broadcast(md.minimum, lambda torch, a, b: torch.minimum(a, b), 2),
+    "where": broadcast(
+        lambda a, b: md.where((a > 0) & ~(b > 1) | (b < -1), a, b),
+        lambda torch, a, b: torch.where((a > 0) & ~(b > 1) | (b < -1), a, b),
+        2,
+    ),
+    "squeeze": unary(lambda x: x[None].squeeze(0).squeeze()),
+    "split": unary(
+        lambda x: md.concatenate(md.split(x, [1, 3], -1)[::-2], -1),
+        lambda torch, x: torch.cat(torch.tensor_split(x, [1, 3], -1)[::-2], -1),
+        least=1,
+    ),
+    "pad with pixels": pad_with_pixels(),
+    "upsample2d": upsample(),
+    "conv_transpose2d": conv_transpose(),
+    "layer_norm": layer_norm(),
+    "group_norm": group_norm(),
     "reshape": unary(lambda x: x.reshape(1, -1)),
     "transpose": transpose(),
     "index": index(),
@@ -326,8 +103,8 @@ CALLS = {
     "gelu": activation("gelu", "gelu"),
     "hard_sigmoid": activation("hard_sigmoid", "hardsigmoid"),
     "hard_swish": activation("hard_swish", "hardswish"),
-    "softmax": unary(md.softmax, lambda torch, x: x.softmax(-1), least=1),
-    "log_softmax": unary(md.log_softmax, lambda torch, x: x.log_softmax(-1), least=1),
+    "softmax": along_axis("softmax"),
+    "log_softmax": along_axis("log_softmax"),
     "dense": dense(),
     "conv2d": conv(),
     "conv block": conv_block(),
@@ -356,17 +133,26 @@ def resized(name, *choices):
     return pairs.map(lambda pair: pair[0]._replace(shapes=pair[1]))
 
 
-# A back end may leave small arrays to NumPy. These calls are large enough for its own kernels.
-BIG = (3, 143, 21)
+# Calls that are large enough for a back end's own kernels.
 UNARY = "with numbers", "square and cube", "abs", "exp", "log", "sqrt", "relu", "tanh", "sigmoid"
 UNARY += "relu6", "leaky_relu", "silu", "gelu", "hard_sigmoid", "hard_swish"
-BINARY = "add", "subtract", "multiply", "divide", "power"
+BINARY = "add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "where"
 LARGE = {
-    **{name: resized(name, [BIG]) for name in (*UNARY, "softmax", "log_softmax")},
-    **{name: resized(name, [BIG, BIG], [BIG, (21,)], [(3, 143, 1), BIG]) for name in BINARY},
+    **{name: resized(name, [BIG]) for name in (*UNARY, "clip")},
+    **{name: along_axis(name, BIG) for name in ("softmax", "log_softmax")},
+    **{
+        name: resized(name, [BIG, BIG], [BIG, (21,)], [(3, 143, 1), BIG], [BIG, (3, 1, 21)])
+        for name in BINARY
+    },
     "sum": reduction("sum", "sum", BIG),
     "mean": reduction("mean", "mean", BIG),
     "max": reduction("max", "amax", BIG),
+    "min": reduction("min", "amin", BIG),
+    "var": spread("var", BIG),
+    "std": spread("std", BIG),
+    "upsample2d": upsample((3, 20, 17, 21)),
+    "layer_norm": layer_norm((3, 300)),
+    "group_norm": group_norm((5, 23, 19)),
     "batch_norm in training": batch_norm(True, (3, 3000)),
     "batch_norm in evaluation": batch_norm(False, (3, 3000)),
     "cross_entropy": cross_entropy(shape=(429, 21)),

@@ -8,7 +8,7 @@ import numba
 import numpy as np
 
 from minidl_kernels import buffers, threads
-from minidl_kernels.cpu.elementwise import fused_loop, pooling, reductions
+from minidl_kernels.cpu.elementwise import fused_loop, layer_norm, pooling, reductions, resampling
 from minidl_kernels.cpu.elementwise.dropout import dropout
 from minidl_kernels.cpu.elementwise.fused_loop import MIN_ELEMENTS
 from minidl_kernels.cpu.elementwise.layout import contiguous
@@ -33,6 +33,10 @@ GRAD_CHUNK = 1 << 20  # elements of a gradient that stay in the cache until the 
 class Im2colBackend(ReferenceBackend):
     """Numba kernels, one op at a time, with every convolution an implicit im2col."""
 
+    resample = staticmethod(resampling.resample)
+    layer_norm_grads = staticmethod(layer_norm.backward)
+    layer_norm = staticmethod(layer_norm.forward)
+
     def describe(self) -> dict[str, str]:
         return {
             "numba": numba.__version__,
@@ -52,6 +56,12 @@ class Im2colBackend(ReferenceBackend):
         loop, unbroadcast = fused_loop.loop_for(formula, operands, 0)
         return super().channel_sums(formula, *operands) if loop is None else loop(unbroadcast, [])
 
+    def image_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
+        loop, unbroadcast = fused_loop.loop_for(formula, operands, 0, per_image=True)
+        if loop is None:
+            return super().image_sums(formula, *operands)
+        return [sums.reshape(loop.shape[0], 1, -1) for sums in loop(unbroadcast, [])]
+
     def sum(self, x: Array, axes: Shape) -> Array:
         if x.size < MIN_ELEMENTS or x.dtype.kind != "f":
             return super().sum(x, axes)
@@ -60,6 +70,9 @@ class Im2colBackend(ReferenceBackend):
             return self.bias_grad(x.reshape(-1, math.prod(shape))).reshape(shape)
         if set(axes) == set(range(x.ndim - len(axes), x.ndim)):
             return reductions.reduce_rows(x, shape, is_max=False)
+        if max(axes) - min(axes) == len(axes) - 1:
+            stacked = x.reshape(math.prod(shape[: min(axes)]), -1, math.prod(shape[max(axes) :]))
+            return self.image_sums(lambda x: [x], stacked)[0].reshape(shape)
         return super().sum(x, axes)
 
     def max(self, x: Array, axes: Shape) -> Array:

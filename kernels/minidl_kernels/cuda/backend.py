@@ -9,9 +9,10 @@ from numpy.typing import DTypeLike
 
 from minidl_kernels import noise
 from minidl_kernels.cuda.elementwise import fused_loop, indexing, pooling, reductions, updates
+from minidl_kernels.cuda.elementwise.rows import over_rows
 from minidl_kernels.cuda.products import convolution, gemm
 from minidl_kernels.cuda.runtime import graphs
-from minidl_kernels.cuda.runtime.launch import Gpu, Kernel
+from minidl_kernels.cuda.runtime.launch import Gpu, Kernel, pack_width
 from minidl_kernels.cuda.runtime.uploads import Uploader
 from minidl_kernels.interface import (
     IDENTITY,
@@ -23,11 +24,11 @@ from minidl_kernels.interface import (
     Shape,
     Update,
 )
+from minidl_kernels.sparse import SparseMatrix
 from minidl_kernels.tracing import is_elementwise
 from minidl_kernels.window import Window
 
 DROPOUT = Kernel("dropout", "dropout")
-LOG_SOFTMAX = reductions.with_reduction_memory(Kernel("softmax", "log_softmax"))
 
 
 class CudaBackend(Backend):
@@ -131,13 +132,23 @@ class CudaBackend(Backend):
     def moments(self, x: Array) -> tuple[Array, Array]:
         return reductions.moments(self.gpu, x)
 
-    def log_softmax(self, x: Array) -> Array:
-        y, classes = self.empty(x.shape, x.dtype), x.shape[-1]
-        lanes = min(1 << (classes // 8).bit_length(), 64)
-        self.gpu.launch_elementwise(
-            LOG_SOFTMAX, x.dtype, x.size // classes * lanes, y, x, classes, lanes
+    def log_softmax(self, x: Array, axis: int = -1) -> Array:
+        if axis % x.ndim < x.ndim - 1:
+            return super().log_softmax(x, axis)
+        return over_rows(self.gpu, "log_softmax", x)
+
+    def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> tuple[Array, Array]:
+        statistics = self.empty((2, len(x), 1), x.dtype)
+        return over_rows(self.gpu, "layer_norm", x, statistics, weight, bias, eps), statistics
+
+    def layer_norm_grads(
+        self, grad: Array, x: Array, statistics: Array, weight: Array
+    ) -> tuple[Array, Array, Array]:
+        dx = over_rows(self.gpu, "layer_norm_grad", x, statistics, weight, grad)
+        weight_grad, bias_grad = self.channel_sums(
+            lambda grad, x, mean, scale: (grad * (x - mean) * scale, grad), grad, x, *statistics
         )
-        return y
+        return dx, weight_grad, bias_grad
 
     def update_all(self, rule: Formula, changes: Sequence[Update], settings: Array) -> None:
         first = changes[0]
@@ -178,7 +189,7 @@ class CudaBackend(Backend):
     def conv2d_weight_grad(self, grad: Array, x: Array, window: Window, groups: int) -> Array:
         return convolution.weight_grad(self.gpu, grad, x, window, groups)
 
-    # Pooling
+    # Pooling and resampling
 
     def max_pool(self, x: Array, window: Window) -> tuple[Array, Array]:
         return pooling.max_pool(self.gpu, x, window, IDENTITY)
@@ -192,6 +203,18 @@ class CudaBackend(Backend):
 
     def avg_pool_grad(self, grad: Array, x_shape: Shape, window: Window) -> Array:
         return pooling.avg_pool_grad(self.gpu, grad, x_shape, window)
+
+    def resample(self, x: Array, rows: SparseMatrix, columns: SparseMatrix) -> Array:
+        size = rows.shape[0], columns.shape[0]
+        y = self.empty((len(x), *size, x.shape[3]), x.dtype)
+        tables = [
+            self.upload(table, dtype)
+            for m in (rows, columns)
+            for table, dtype in ((m.starts, "q"), (m.columns, "q"), (m.values, x.dtype))
+        ]
+        kernel = Kernel("resample", "resample", pack_width(x.shape[3]))
+        self.gpu.launch_elementwise(kernel, x.dtype, y.size, y, x, *x.shape[1:], *size, *tables)
+        return y
 
     # Fused kernels
 

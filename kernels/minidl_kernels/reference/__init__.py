@@ -4,7 +4,7 @@ import numpy as np
 
 from minidl_kernels import noise
 from minidl_kernels.interface import Array, Backend
-from minidl_kernels.reference import convolution, pooling
+from minidl_kernels.reference import convolution, normalization, pooling, resampling
 
 
 class ReferenceBackend(Backend):
@@ -22,6 +22,9 @@ class ReferenceBackend(Backend):
     max_pool_grad = staticmethod(pooling.max_pool_grad)
     avg_pool = staticmethod(pooling.avg_pool)
     avg_pool_grad = staticmethod(pooling.avg_pool_grad)
+    resample = staticmethod(resampling.resample)
+    layer_norm = staticmethod(normalization.layer_norm)
+    layer_norm_grads = staticmethod(normalization.layer_norm_grads)
 
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         product: Array = a @ b if bias is None else a @ b + bias

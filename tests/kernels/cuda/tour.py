@@ -4,7 +4,8 @@ import numpy as np
 
 from minidl import optim
 from minidl.ops.activations import Tanh
-from minidl_kernels import Activation, ConvBlock, Update, Window, get_backend
+from minidl_kernels import Activation, ConvBlock, SparseMatrix, Update, Window, get_backend
+from minidl_kernels.special import erfc
 from tests.arrays import assert_close, normal
 
 TANH = Activation("tanh", Tanh.forward, Tanh.backward)
@@ -15,7 +16,7 @@ POOL = Window((3, 2), stride=(2, 2), before=(1, 0), after=(1, 1))
 def every_function(a, b):
     return (
         *(a + b, a - b, a * b, a / b, -a, np.maximum(a, b), np.minimum(a, b)),
-        *(abs(a), np.sign(a), np.sqrt(a), np.exp(a), np.log(a), np.tanh(a)),
+        *(abs(a), np.sign(a), np.sqrt(a), np.exp(a), np.log(a), np.tanh(a), erfc(a)),
         *(np.where(test, 2.0, -np.inf) for test in (a < b, a <= b, a > b, a >= b, a == b, a != b)),
         np.where((a < 1) & (b < 1) | ~(a < b), np.inf, np.nan),
     )
@@ -53,7 +54,12 @@ def tour(backend, dtype):
     assert_agrees(backend, "matmul", values(50, 3), values(3, 6), bias)
     assert_agrees(backend, "matmul", values(3, 700), values(700, 8), values(8))
     assert_agrees(backend, "map", np.subtract, x, values(4))
+    assert_agrees(backend, "map", np.subtract, x, values(3, 1, 1, 4))
     assert_agrees(backend, "moments", x)
+    _, statistics = assert_agrees(backend, "layer_norm", rows := values(90, 6), bias, bias, 1e-5)
+    assert_agrees(backend, "layer_norm_grads", rows[::-1], rows, statistics, bias)
+    mix = SparseMatrix((6, 7), [0, 0, 2, 5], [1, 6, 2, 0], [0.5, 2, 1, -1])
+    assert_agrees(backend, "resample", x, mix, mix.T)
     assert_agrees(backend, "log_softmax", values(300, 5))
     assert_agrees(backend, "dropout", x, 0.3, np.uint64([2**63 + 5]))
     assert_agrees(backend, "index_grad", x, (2, 7, 6, 4), (np.array([1, 0, 1]),))

@@ -21,6 +21,10 @@ ACCESS_CODE = {
     "full": ("const Real* a{0}", "load(a{0} + i)"),
     "expanded": ("const Real* a{0}", "load(a{0} + i)"),  # copied out to the full shape first
     "tiled": ("const Real* a{0}, Divisor size{0}", "load(a{0} + i % size{0})"),  # as by np.tile
+    "per image": (  # tiled over each image, which has its own
+        "const Real* a{0}, Divisor image{0}, Divisor size{0}",
+        "load(a{0} + i / image{0} * size{0} + i % size{0})",
+    ),
     "repeated": (  # as by np.repeat, and then np.tile
         "const Real* a{0}, Divisor run{0}, Divisor size{0}",
         "splat(a{0}[i / run{0} % size{0}])",
@@ -96,6 +100,10 @@ def _access(operand_shape: Shape, shape: Shape) -> Access:
     varying = [axis for axis, length in enumerate(operand_shape) if length != 1]
     first, end = (varying[0], varying[-1] + 1) if varying else (0, 0)
     if operand_shape[first:end] != shape[first:end]:  # it is also repeated in its middle
+        if len(shape) > 2 and operand_shape == (shape[0], *[1] * (len(shape) - 2), shape[-1]):
+            return Access(
+                "per image", (divisor(math.prod(shape[1:])), divisor(shape[-1])), shape[-1]
+            )
         return Access("expanded")
     size = math.prod(operand_shape)
     run = math.prod(shape[end:])  # so many consecutive elements share each value

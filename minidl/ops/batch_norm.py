@@ -67,8 +67,15 @@ def _moving_averages(
 
 
 def check_settings(momentum: float, eps: float) -> None:
-    if not (0 <= momentum <= 1 and eps > 0):
-        raise ValueError(f"momentum must be in 0..1 and eps above 0, not {momentum} and {eps}")
+    if not 0 <= momentum <= 1:
+        raise ValueError(f"momentum must be in 0..1, not {momentum}")
+    check_eps(eps)
+
+
+def check_eps(eps: float) -> float:
+    if not eps > 0:
+        raise ValueError(f"eps must be above 0, not {eps}")
+    return float(eps)
 
 
 def batch_norm(
