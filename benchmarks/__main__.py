@@ -23,6 +23,7 @@ SECTIONS = {
     "networks": sections.drawn_networks,
     "layers": sections.drawn_layers,
     "elementwise": sections.elementwise,
+    "ops": sections.ops,
     "tiny": sections.tiny,
     "epochs": sections.epochs,
     "command": processes.command,

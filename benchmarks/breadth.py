@@ -52,7 +52,13 @@ EXPRESSIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
 # Functions that give an expression's result its shape, and no more.
 SHAPES_ONLY = SimpleNamespace(
     **dict.fromkeys(("exp", "log", "sqrt", "relu", "tanh", "sigmoid", "softmax"), np.ones_like),
-    **dict.fromkeys(("sum", "mean", "max"), np.sum),
+    **dict.fromkeys(("sum", "mean", "max", "min", "var", "std"), np.sum),
+    **dict.fromkeys(
+        ("where", "maximum", "minimum", "clip", "softmax_along", "log_softmax_along"),
+        lambda a, *_: a,
+    ),
+    split=np.split,
+    mae=lambda a, b: 0.0,
 )
 
 CHAIN_OPS = 60

@@ -25,6 +25,30 @@ class Conv:
 
 
 @dataclass(frozen=True)
+class ConvTranspose:
+    filters: int
+    size: int
+    stride: int
+    padding: int = 0
+
+
+@dataclass(frozen=True)
+class Upsample:
+    scale: int
+    mode: str  # "nearest" or "bilinear"
+
+
+@dataclass(frozen=True)
+class ReflectPad:
+    width: int
+
+
+@dataclass(frozen=True)
+class GroupNorm:
+    groups: int
+
+
+@dataclass(frozen=True)
 class Pool:
     kind: str  # "max" or "avg"
     size: int
@@ -50,8 +74,20 @@ class Residual:
     shortcut: "Layers" = ()
 
 
-# Layers without options are named: relu, tanh, sigmoid, batch_norm, flatten and global_pool.
-Layer = Conv | Pool | Dense | Dropout | Residual | str
+# Layers without options are named, as the activations are: batch_norm, layer_norm, flatten,
+# global_pool and global_max_pool.
+Layer = (
+    Conv
+    | ConvTranspose
+    | Upsample
+    | ReflectPad
+    | GroupNorm
+    | Pool
+    | Dense
+    | Dropout
+    | Residual
+    | str
+)
 Layers = tuple[Layer, ...]
 
 
@@ -76,13 +112,19 @@ def output_shape(layers: Layers, shape: Shape) -> Shape:
                 shape = (*((n + 2 * padding - span) // stride + 1 for n in shape[:2]), filters)
             case Pool(_, size, stride, padding):
                 shape = (*((n + 2 * padding - size) // stride + 1 for n in shape[:2]), shape[2])
+            case ConvTranspose(filters, size, stride, padding):
+                shape = (*((n - 1) * stride + size - 2 * padding for n in shape[:2]), filters)
+            case Upsample(scale):
+                shape = (shape[0] * scale, shape[1] * scale, shape[2])
+            case ReflectPad(width):
+                shape = (shape[0] + 2 * width, shape[1] + 2 * width, shape[2])
             case Dense(units):
                 shape = (units,)
             case Residual(main):
                 shape = output_shape(main, shape)
             case "flatten":
                 shape = (math.prod(shape),)
-            case "global_pool":
+            case "global_pool" | "global_max_pool":
                 shape = shape[-1:]
     return shape
 
@@ -105,6 +147,8 @@ def multiply_adds(layers: Layers, shape: Shape) -> int:
         outputs = math.prod(output_shape((layer,), seen))
         if isinstance(layer, Conv):
             total += outputs * layer.size**2 * seen[-1] // layer.groups
+        elif isinstance(layer, ConvTranspose):
+            total += math.prod(seen) * layer.size**2 * layer.filters
         elif isinstance(layer, Dense):
             total += outputs * seen[-1]
     return total
@@ -126,7 +170,9 @@ def fresh_weights(network: Network) -> list[Array]:
                 weights += [np.zeros(filters, np.float32)] * bias
             case Dense(units):
                 weights += [glorot(shape[-1], units), np.zeros(units, np.float32)]
-            case "batch_norm":
+            case ConvTranspose(filters, size):
+                weights += [glorot(size, size, filters, shape[-1]), np.zeros(filters, np.float32)]
+            case "batch_norm" | "layer_norm" | GroupNorm():
                 weights += [np.ones(shape[-1], np.float32), np.zeros(shape[-1], np.float32)]
     return weights
 

@@ -20,6 +20,7 @@ TITLES = {
     "networks": "Drawn networks",
     "layers": "Drawn layers",
     "elementwise": "Elementwise ops and reductions",
+    "ops": "Newer ops, small and large",
     "tiny": "Tiny graphs",
     "epochs": "Whole epochs",
     "command": "The whole command",

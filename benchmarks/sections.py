@@ -8,17 +8,21 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks import breadth, inputs
+from benchmarks import breadth, inputs, newer_ops
 from benchmarks.contenders import CONTENDERS
 from benchmarks.networks import (
     NETWORKS,
     WORKLOADS,
     Conv,
+    ConvTranspose,
     Dense,
+    GroupNorm,
     Layer,
     Network,
     Pool,
+    ReflectPad,
     Shape,
+    Upsample,
     fresh_weights,
     output_shape,
 )
@@ -130,17 +134,31 @@ def layer_name(layer: Layer) -> str:
             return f"{kind} pool {size}, stride {stride}" + ", padded" * padding
         case Dense(units):
             return f"dense {units}"
+        case ConvTranspose(filters, size, stride, padding):
+            return f"transposed conv {filters} {size}x{size}, stride {stride}" + ", padded" * bool(
+                padding
+            )
+        case Upsample(scale, mode):
+            return f"{mode} upsampling by {scale}"
+        case ReflectPad(width):
+            return f"reflect padding of {width}"
+        case GroupNorm(groups):
+            return f"group norm of {groups}"
     return str(layer).replace("_", " ")
 
 
 def drawn_layers(arena: Arena, seed: int) -> Rows:
+    return layer_rows(arena, [*breadth.layers(seed), *newer_ops.drawn(seed)], seed)
+
+
+def layer_rows(arena: Arena, layers: list[tuple[Network, int]], seed: int) -> Rows:
     def task(network: Network, batch: int) -> Task:
         shapes = network.input_shape, output_shape(network.layers, network.input_shape)
         rng = np.random.default_rng(seed)
         arrays = tuple(rng.standard_normal((batch, *shape), np.float32) for shape in shapes)
         return Task("layer", network, fresh_weights(network), [arrays])
 
-    for network, batch in breadth.layers(seed):
+    for network, batch in layers:
         name = f"{layer_name(network.layers[0])} on {dimensions((batch, *network.input_shape))}"
         yield name, racing(arena, task, network, batch)
 
@@ -148,7 +166,7 @@ def drawn_layers(arena: Arena, seed: int) -> Rows:
 def expression_task(expression: str, shape: Shape) -> Task:
     rng = np.random.default_rng(0)
     a, b = (rng.random(shape, np.float32) + 0.25 for _ in range(2))
-    result = breadth.EXPRESSIONS.get(expression, breadth.chain)(breadth.SHAPES_ONLY, a, b)
+    result = newer_ops.expression(expression)(breadth.SHAPES_ONLY, a, b)
     grad = rng.standard_normal(np.shape(result), np.float32)
     return Task("expression", batches=[(a, b, grad)], expression=expression)
 
@@ -157,6 +175,16 @@ def elementwise(arena: Arena, seed: int) -> Rows:
     for expression, shape in breadth.expressions(seed):
         name = f"`{expression}` on {dimensions(shape)}"
         yield name, racing(arena, expression_task, expression, shape)
+
+
+def ops(arena: Arena, seed: int) -> Rows:
+    for batch, height, width, channels in newer_ops.SIZES:
+        networks = [Network((height, width, channels), (layer,)) for layer in newer_ops.LAYERS]
+        yield from layer_rows(arena, [(network, batch) for network in networks], 0)
+        shape = batch, height * width, channels
+        for expression in newer_ops.TENSOR_OPS:
+            name = f"`{expression}` on {dimensions(shape)}"
+            yield name, racing(arena, expression_task, expression, shape)
 
 
 def tiny(arena: Arena, seed: int) -> Rows:

@@ -115,7 +115,7 @@ def _is_weight(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_leaf and value.dtype.kind == "f"
 
 
-@pure  # it reads nothing but its own attributes, so `fit` may replay its step
+@pure  # a promise that its step depends on nothing but its attributes and the weights
 class SGD(Optimizer):
     """velocity = momentum * velocity + grad;  w -= lr * velocity"""
 

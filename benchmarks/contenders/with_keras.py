@@ -1,6 +1,7 @@
 """Every task in Keras on TensorFlow. Steps are compiled graphs, as they are inside `fit`."""
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,8 +10,21 @@ import tensorflow as tf
 from keras import layers as kl
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from benchmarks import breadth
-from benchmarks.networks import Array, Conv, Dense, Dropout, Layers, Network, Pool, Residual
+from benchmarks import newer_ops
+from benchmarks.networks import (
+    Array,
+    Conv,
+    ConvTranspose,
+    Dense,
+    Dropout,
+    GroupNorm,
+    Layers,
+    Network,
+    Pool,
+    ReflectPad,
+    Residual,
+    Upsample,
+)
 from benchmarks.tasks import Job, Settings, Task
 
 version = f"{keras.__version__} on TensorFlow {tf.__version__}"
@@ -22,6 +36,17 @@ FUNCTIONS = SimpleNamespace(
     sum=tf.reduce_sum,
     mean=tf.reduce_mean,
     max=tf.reduce_max,
+    where=tf.where,
+    maximum=tf.maximum,
+    minimum=tf.minimum,
+    clip=tf.clip_by_value,
+    min=tf.reduce_min,
+    var=tf.math.reduce_variance,
+    std=tf.math.reduce_std,
+    softmax_along=tf.nn.softmax,
+    log_softmax_along=tf.nn.log_softmax,
+    split=tf.split,
+    mae=lambda a, b: tf.reduce_mean(tf.abs(a - b)),
 )
 
 
@@ -78,6 +103,27 @@ def apply(layers: Layers, x: Any, made: list[keras.Layer]) -> Any:
                 made.append(kl.Flatten())
             case "global_pool":
                 made.append(kl.GlobalAveragePooling2D())
+            case "global_max_pool":
+                made.append(kl.GlobalMaxPooling2D())
+            case ConvTranspose(filters, size, stride, padding):
+                made.append(kl.Conv2DTranspose(filters, size, stride))
+                if padding:
+                    x = made[-1](x)
+                    made.append(kl.Cropping2D(padding))
+            case Upsample(scale, mode):
+                made.append(kl.UpSampling2D(scale, interpolation=mode))
+            case ReflectPad(n):
+                made.append(
+                    kl.Lambda(
+                        partial(tf.pad, paddings=[[0, 0], [n, n], [n, n], [0, 0]], mode="REFLECT")
+                    )
+                )
+            case GroupNorm(groups):
+                made.append(kl.GroupNormalization(groups, epsilon=1e-5))
+            case "layer_norm":
+                made.append(kl.LayerNormalization(epsilon=1e-5))
+            case "leaky_relu":
+                made.append(kl.LeakyReLU(0.01))
             case str():
                 made.append(kl.Activation(layer))
         x = made[-1](x)
@@ -163,7 +209,7 @@ def differentiate(function: Callable[..., Any], arrays: Any, variables: list[Any
         with tf.GradientTape() as tape:
             tape.watch(inputs)
             y = function(*inputs)
-        return [y, *tape.gradient(y, inputs + variables, grad)]
+        return [y, *(g for g in tape.gradient(y, inputs + variables, grad) if g is not None)]
 
     graph = step.get_concrete_function(inputs, grad)
     return Job(lambda _: graph(inputs, grad), lambda out: [x.numpy() for x in out])
@@ -175,7 +221,7 @@ def layer(task: Task, settings: Settings) -> Job:
 
 
 def expression(task: Task, settings: Settings) -> Job:
-    function = breadth.EXPRESSIONS.get(task.expression, breadth.chain)
+    function = newer_ops.expression(task.expression)
     return differentiate(lambda a, b: function(FUNCTIONS, a, b), task.batches[0], [])
 
 

@@ -8,17 +8,21 @@ from typing import Any
 import numpy as np
 
 import minidl as md
-from benchmarks import breadth
+from benchmarks import newer_ops
 from benchmarks.networks import (
     RPROP_STEPS,
     Array,
     Conv,
+    ConvTranspose,
     Dense,
     Dropout,
+    GroupNorm,
     Layer,
     Network,
     Pool,
+    ReflectPad,
     Residual,
+    Upsample,
 )
 from benchmarks.tasks import WARM_UP, Job, Settings, Task
 from minidl import data, nn, optim
@@ -34,14 +38,17 @@ LOSSES: dict[str, Callable[..., md.Tensor]] = {
 FUNCTIONS = SimpleNamespace(
     **{name: getattr(md.Tensor, name) for name in ("exp", "log", "sqrt", "sum", "mean", "max")},
     **{name: getattr(md, name) for name in ("relu", "tanh", "sigmoid", "softmax")},
+    **{name: getattr(md.Tensor, name) for name in ("clip", "min", "var", "std")},
+    **{name: getattr(md, name) for name in ("where", "maximum", "minimum", "split", "mae")},
+    softmax_along=md.softmax,
+    log_softmax_along=md.log_softmax,
 )
 PLAIN_LAYERS: dict[str, Callable[[], nn.Module]] = {
-    "relu": nn.ReLU,
-    "tanh": nn.Tanh,
-    "sigmoid": nn.Sigmoid,
+    "layer_norm": nn.LayerNorm,
     "batch_norm": nn.BatchNorm,
     "flatten": nn.Flatten,
     "global_pool": nn.GlobalAvgPool2D,
+    "global_max_pool": nn.GlobalMaxPool2D,
 }
 
 
@@ -53,7 +60,7 @@ def device_seconds(work: Callable[[], object]) -> float:
     return get_backend("cuda").seconds(work)
 
 
-def module(layer: Layer) -> nn.Module:
+def module(layer: Layer) -> Any:
     match layer:
         case Conv(filters, size, stride, padding, dilation, groups, bias):
             options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
@@ -69,7 +76,15 @@ def module(layer: Layer) -> nn.Module:
         case Residual(main, shortcut):
             side = nn.Sequential(*map(module, shortcut)) if shortcut else None
             return nn.Residual(nn.Sequential(*map(module, main)), side, activation="relu")
-    return PLAIN_LAYERS[layer]()
+        case ConvTranspose(filters, size, stride, padding):
+            return nn.ConvTranspose2D(filters, size, stride=stride, padding=padding)
+        case Upsample(scale, mode):
+            return nn.Upsample2D(scale, mode=mode)
+        case ReflectPad(n):
+            return lambda x: md.pad(x, [(0, 0), (n, n), (n, n), (0, 0)], mode="reflect")
+        case GroupNorm(groups):
+            return nn.GroupNorm(groups)
+    return PLAIN_LAYERS[layer]() if layer in PLAIN_LAYERS else getattr(md, layer)
 
 
 class ByHand(nn.Module):
@@ -193,7 +208,7 @@ def differentiate(function: Callable[..., Any], arrays: Any, parameters: list[md
         y = function(*inputs)
         value = y.numpy()
         y.backward(grad)
-        return [value, *(np.asarray(leaf.grad) for leaf in leaves)]
+        return [value, *(np.asarray(leaf.grad) for leaf in leaves if leaf.grad is not None)]
 
     return Job(step, list)
 
@@ -204,7 +219,7 @@ def layer(task: Task, settings: Settings) -> Job:
 
 
 def expression(task: Task, settings: Settings) -> Job:
-    function = breadth.EXPRESSIONS.get(task.expression, breadth.chain)
+    function = newer_ops.expression(task.expression)
     return differentiate(lambda a, b: function(FUNCTIONS, a, b), task.batches[0], [])
 
 

@@ -14,16 +14,20 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, random_split
 
-from benchmarks import breadth
+from benchmarks import newer_ops
 from benchmarks.networks import (
     RPROP_STEPS,
     Array,
     Conv,
+    ConvTranspose,
     Dense,
     Dropout,
+    GroupNorm,
     Layers,
     Pool,
+    ReflectPad,
     Residual,
+    Upsample,
     output_shape,
 )
 from benchmarks.tasks import WARM_UP, Job, Settings, Task
@@ -41,7 +45,25 @@ FUNCTIONS = SimpleNamespace(
     sum=torch.sum,
     mean=torch.mean,
     max=lambda x, axis: torch.max(x, axis).values,
+    **{name: getattr(torch, name) for name in ("where", "maximum", "minimum", "clip")},
+    min=lambda x, axis: torch.min(x, axis).values,
+    var=lambda x, axis: torch.var(x, axis, correction=0),
+    std=lambda x, axis: torch.std(x, axis, correction=0),
+    softmax_along=torch.softmax,
+    log_softmax_along=torch.log_softmax,
+    split=torch.chunk,
+    mae=F.l1_loss,
 )
+ACTIVATIONS = {
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+    "leaky_relu": nn.LeakyReLU,
+    "relu6": nn.ReLU6,
+    "silu": nn.SiLU,
+    "gelu": nn.GELU,
+    "hard_sigmoid": nn.Hardsigmoid,
+    "hard_swish": nn.Hardswish,
+}
 
 
 def configure(settings: Settings) -> None:
@@ -80,6 +102,13 @@ class Flatten(nn.Module):
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
+class ChannelNorm(nn.LayerNorm):
+    """Over each pixel's channels, which for a channels-last tensor moves nothing."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
 def sequential(layers: Layers, shape: tuple[int, ...], tuned: bool) -> nn.Sequential:
     modules: list[nn.Module] = []
     for layer in layers:
@@ -103,10 +132,20 @@ def sequential(layers: Layers, shape: tuple[int, ...], tuned: bool) -> nn.Sequen
                 modules.append(nn.ReLU(inplace=tuned))
             case "global_pool":
                 modules += [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+            case "global_max_pool":
+                modules += [nn.AdaptiveMaxPool2d(1), nn.Flatten()]
+            case ConvTranspose(filters, size, stride, padding):
+                modules.append(nn.ConvTranspose2d(shape[-1], filters, size, stride, padding))
+            case Upsample(scale, mode):
+                modules.append(nn.Upsample(scale_factor=scale, mode=mode))
+            case ReflectPad(width):
+                modules.append(nn.ReflectionPad2d(width))
+            case GroupNorm(groups):
+                modules.append(nn.GroupNorm(groups, shape[-1]))
+            case "layer_norm":
+                modules.append(ChannelNorm(shape[-1]))
             case str():
-                modules.append(
-                    {"tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "flatten": Flatten}[layer]()
-                )
+                modules.append(Flatten() if layer == "flatten" else ACTIVATIONS[layer]())
         shape = output_shape((layer,), shape)
     return nn.Sequential(*modules)
 
@@ -246,7 +285,7 @@ def layer(task: Task, settings: Settings) -> Job:
 
 
 def expression(task: Task, settings: Settings) -> Job:
-    function = breadth.EXPRESSIONS.get(task.expression, breadth.chain)
+    function = newer_ops.expression(task.expression)
     a, b, grad = (tensor(array, settings) for array in task.batches[0])
     a.requires_grad_(), b.requires_grad_()
 
@@ -256,7 +295,7 @@ def expression(task: Task, settings: Settings) -> Job:
         y.backward(grad)
         return [y, a.grad, b.grad]
 
-    return Job(step, lambda out: [nhwc(x) for x in out])
+    return Job(step, lambda out: [nhwc(x) for x in out if x is not None])
 
 
 def epoch(step: Callable[..., Tensor], batches: Iterable[Any], settings: Settings) -> None:

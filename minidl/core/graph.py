@@ -24,7 +24,7 @@ class Op:
     needs_grad: Sequence[bool]  # for each input, whether anybody wants its gradient
     output_device: str | None = None  # if that is not the inputs'
 
-    # Traits, which fusion and `explain` read. Skip them at first: no gradient depends on them.
+    # Traits: facts for code that watches ops. Skip them at first: no gradient depends on them.
     elementwise = False  # each output reads only the values at its own position
     reads_along: Shape | None = None  # or also their neighbours along these axes
     window: Window | None = None  # or the pixels under this window

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.tensor import Tensor
+from minidl.core.tensor import Tensor, as_tensor
 from minidl.ops.activations import tanh
 from minidl.ops.selection import maximum, minimum, where
 from minidl.ops.shaping import PAD_MODES, concatenate, pad, split, stack
@@ -26,7 +26,7 @@ def _operator(name: str, reflected: str = "") -> Callable[[Any, Any], Any]:
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    return a.clip(low, high) if isinstance(a, Tensor) else NotImplemented
+    return as_tensor(a, like=low if isinstance(low, Tensor) else high).clip(low, high)
 
 
 def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
@@ -111,7 +111,8 @@ TABLE: dict[Any, Callable[..., Any]] = {
     np.ravel: lambda a: a.reshape(-1),
     np.squeeze: Tensor.squeeze,
     np.expand_dims: _reshaped_as(np.expand_dims),
+    np.transpose: lambda a, axes=None: a.transpose(() if axes is None else axes),
     np.swapaxes: _swapaxes,
     # NumPy's own code for these only calls the tensor's methods.
-    **{f: inspect.unwrap(f) for f in (np.transpose, np.moveaxis, np.flip)},
+    **{f: inspect.unwrap(f) for f in (np.moveaxis, np.flip)},
 }

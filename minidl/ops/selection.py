@@ -4,13 +4,15 @@ from typing import Any
 
 from minidl.core.graph import Op
 from minidl.core.selection import Maximum, Minimum, Where
-from minidl.core.tensor import Tensor, apply, as_operands, as_tensor
+from minidl.core.tensor import NUMBERS, Tensor, apply, as_operands, as_tensor
 
 
 def where(condition: Any, a: Any, b: Any) -> Tensor:
     """`a` where the condition is true, and `b` elsewhere. All three broadcast."""
     like = next((x for x in (a, b, condition) if isinstance(x, Tensor)), None)
     condition = as_tensor(condition, like)
+    if isinstance(a, NUMBERS) and isinstance(b, NUMBERS):  # NumPy would make two floats float64
+        a = as_tensor(float(a), condition)
     return apply(Where(), *as_operands([condition, a, b], condition if like is None else like))
 
 

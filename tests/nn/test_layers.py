@@ -128,7 +128,7 @@ def test_other_initial_weights(init, deviation):
         (lambda: nn.Conv2D(4, 3, padding="full"), "padding"),
         (lambda: nn.Conv2D(4, 3, groups=3), "groups"),
         (lambda: nn.MaxPool2D(2, stride=-1), "stride"),
-        (lambda: nn.Dense(2, activation="gelu"), "gelu"),
+        (lambda: nn.Dense(2, activation="mish"), "mish"),
         (lambda: nn.Dense(2, init="xavier"), "xavier"),
         (lambda: nn.BatchNorm(momentum=2), "momentum"),
         (lambda: nn.Sequential(nn.ReLU), "expected a layer"),

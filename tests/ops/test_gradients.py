@@ -87,6 +87,10 @@ def subclasses(cls):
     return {found for sub in cls.__subclasses__() for found in (sub, *subclasses(sub))}
 
 
+def _owner_of_backward(cls):
+    return next(base for base in cls.__mro__ if "backward" in vars(base)).__qualname__
+
+
 @md.use_backend("reference")
 def test_every_op_and_activation_has_a_gradient_check():
     declared = {op for op in subclasses(Op) | subclasses(Activation) if "backward" in vars(op)}
@@ -97,7 +101,7 @@ def test_every_op_and_activation_has_a_gradient_check():
     def note(run, op, inputs):
         if any(op.needs_grad):
             unchecked.difference_update(
-                kind.__qualname__ for kind in (type(op), getattr(op, "activation", Op))
+                _owner_of_backward(kind) for kind in (type(op), getattr(op, "activation", Op))
             )
         return run(op, inputs)
 

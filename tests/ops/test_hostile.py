@@ -109,18 +109,21 @@ def dropout(x, rate):
     return md.dropout(x, rate, training=True)
 
 
-NUMBER = st.integers(0, 9)
+NUMBER = st.integers(0, 12)
 FILTERS = near((3, 3, 4, 4), (1, 1, 4, 4), (3, 3, 2, 4), (3, 3, 4, 0), (0, 3, 4, 4))
 CONV = {"groups": usually(st.sampled_from([1, 1, 2]), NONSENSE), **WINDOW}
 ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv, operator.lt, operator.ge
 ELEMENTWISE = md.relu, md.tanh, md.sigmoid, abs, method("exp"), method("log"), method("sqrt")
+ELEMENTWISE += md.relu6, md.leaky_relu, md.silu, md.gelu, md.hard_sigmoid, md.hard_swish
+REDUCTIONS = "sum", "mean", "max", "min", "var", "std", "argmax", "squeeze"
+MODES = st.sampled_from(["reflect", "edge", "wrap", "symmetric", "median"])
 HOSTILE = {
     "arithmetic": call(one_of(*ARITHMETIC), NUMBER, MATRIX, MATRIX | NONSENSE),
     "power": call(operator.pow, MATRIX, VECTOR | st.sampled_from([2, 0, -1, 0.5, None, "2"])),
     "elementwise": call(one_of(*ELEMENTWISE), NUMBER, ANY),
     "softmax": call(one_of(md.softmax, md.log_softmax, md.flatten), NUMBER, ANY),
     "matmul": call(operator.matmul, MATRIX, MATRIX),
-    "reduce": call(one_of(*map(method, ["sum", "mean", "max", "argmax"])), NUMBER, ANY, AXIS),
+    "reduce": call(one_of(*map(method, REDUCTIONS), md.softmax, md.log_softmax), NUMBER, ANY, AXIS),
     "rearrange": call(one_of(method("reshape"), method("transpose")), NUMBER, MATRIX, AXIS, AXIS),
     "index": call(lambda x, *index: x[index], MATRIX, INDEX, INDEX),
     "join": call(lambda a, b, axis: md.concatenate([a, b], axis), MATRIX, MATRIX, AXIS),
@@ -129,6 +132,28 @@ HOSTILE = {
     "dense": call(md.dense, MATRIX, near((4, 4)), st.none() | VECTOR),
     "conv2d": call(md.conv2d, IMAGES, FILTERS, st.none() | VECTOR, **CONV),
     "conv block": call(block, IMAGES, FILTERS, st.none() | VECTOR, **CONV),
+    "conv_transpose2d": call(
+        md.conv_transpose2d,
+        IMAGES,
+        FILTERS,
+        st.none() | VECTOR,
+        output_padding=usually(st.just(0), STEP),
+        **CONV,
+    ),
+    "upsample2d by a scale": call(
+        md.upsample2d, IMAGES, SIZE, mode=st.sampled_from(["nearest", "bilinear"])
+    ),
+    "upsample2d to a size": call(md.upsample2d, IMAGES, size=SIZE, mode=st.just("bilinear")),
+    "pad with pixels": call(
+        md.pad, ANY, st.sampled_from([0, 1, (7, 2), -1, 2**50, 0.5]), mode=MODES
+    ),
+    "layer_norm": call(md.layer_norm, IMAGES | MATRIX, VECTOR, VECTOR),
+    "group_norm": call(md.group_norm, IMAGES | MATRIX, VECTOR, VECTOR, groups=STEP),
+    "choose": call(
+        one_of(md.maximum, md.minimum, method("clip")), NUMBER, MATRIX, VECTOR | NONSENSE
+    ),
+    "where": call(md.where, MATRIX, MATRIX | NONSENSE, VECTOR | NONSENSE),
+    "split": call(lambda x, parts, axis: md.split(x, parts, axis)[-1], MATRIX, SIZE, AXIS),
     "im2col": call(md.im2col, IMAGES, SIZE, **WINDOW),
     "col2im": call(
         md.col2im,
@@ -195,8 +220,9 @@ def test_layout_does_not_change_a_result(device, name):
             copies = [md.Tensor(x, requires_grad=True) for x in views]
             results = [drawn.ours(*inputs) for inputs in (views, copies)]
             assert_close(*results, 1e-4)
-            for y in results:
-                y.sum().backward()
+            for y in results:  # with equal weights, a norm's gradient would be rounding alone
+                rows = y.sum(-1) if y.ndim else y
+                (rows * normal(*rows.shape)).sum().backward()
             for view, copy in zip(views, copies):
                 assert_close(view.grad, copy.grad, 1e-4)
 
