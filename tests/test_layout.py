@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 
 # Lowest first. A part may import from itself and from earlier rows, not from its own row.
 KERNELS = [
-    "window threads buffers noise sparse",
+    "window threads buffers noise sparse graph",
     "interface",
     "tracing",
     "reference special",

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from minidl_kernels.graph import Graph
 from minidl_kernels.interface import (
     IDENTITY,
     Activation,
@@ -9,7 +10,6 @@ from minidl_kernels.interface import (
     Backend,
     ConvBlock,
     Formula,
-    Graph,
     Shape,
     Update,
 )

@@ -7,7 +7,6 @@ floats of one call share a type. Inputs may be strided views and are never writt
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from minidl_kernels import buffers
+from minidl_kernels.graph import Graph
 from minidl_kernels.sparse import SparseMatrix
 from minidl_kernels.window import Window
 
@@ -54,21 +54,6 @@ class Update(NamedTuple):
     weight: Array
     grad: Array | tuple[Array, Array]  # or its factors: see `Backend.update_from_factors`
     state: Sequence[Array]
-
-
-class Graph(ABC):
-    """Work that a device writes down once, and can then repeat on the same arrays."""
-
-    @abstractmethod
-    def recording(self) -> AbstractContextManager[None]:
-        """Meanwhile nothing is computed. New arrays are scratch space, which each launch reuses."""
-
-    @abstractmethod
-    def paused(self) -> AbstractContextManager[None]:
-        """Work as usual for a moment, in the middle of recording."""
-
-    @abstractmethod
-    def launch(self) -> None: ...
 
 
 @cache
@@ -155,6 +140,13 @@ class Backend(ABC):
             dx[index] = grad
         return dx
 
+    def cut(self, x: Array, axis: int, start: int, stop: int) -> Array:
+        """These positions along an axis, as a view or a copy."""
+        return x[(slice(None),) * axis + (slice(start, stop),)]
+
+    def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
+        return np.concatenate(parts, axis)
+
     # Elementwise arithmetic and sums
 
     @np.errstate(all="ignore")  # inf and NaN are results, as they are in compiled kernels
@@ -201,15 +193,21 @@ class Backend(ABC):
     def bias_grad(self, grad: Array) -> Array:
         return self.channel_sums(lambda x: [x], grad)[0]
 
-    def softmax_terms(self, x: Array, axis: int) -> tuple[Array, Array, Array]:
-        """Along an axis: the maximum, exp(x - maximum), which cannot overflow, and its sum."""
+    def softmax(self, x: Array, axis: int, log: bool = False) -> Array:
+        """Or its logarithm. With the maximum subtracted first, exp cannot overflow."""
         largest = self.max(x, (axis,))
         powers = self.map(lambda x, largest: np.exp(x - largest), x, largest)
-        return largest, powers, self.sum(powers, (axis,))
+        total = self.sum(powers, (axis,))
+        if log:
+            return self.map(lambda x, a, b: x - a - b, x, largest, self.map(np.log, total))
+        return self.map(np.divide, powers, total)
 
-    def log_softmax(self, x: Array, axis: int = -1) -> Array:
-        largest, _, total = self.softmax_terms(x, axis % x.ndim)
-        return self.map(lambda x, a, b: x - a - b, x, largest, self.map(np.log, total))
+    def softmax_grad(self, grad: Array, y: Array, axis: int) -> Array:
+        total = self.sum(self.map(np.multiply, grad, y), (axis,))
+        return self.map(lambda grad, y, total: y * (grad - total), grad, y, total)
+
+    def log_softmax(self, x: Array) -> Array:
+        return self.softmax(x, x.ndim - 1, log=True)
 
     @abstractmethod
     def layer_norm(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from minidl.runtime.storage import add_arrays
-from minidl_kernels import Array, Backend, Shape, Window
+from minidl_kernels import Array, Backend, Shape, SparseMatrix, Window
 
 Gradients = Sequence[Array | None]
 
@@ -28,7 +28,8 @@ class Op:
     elementwise = False  # each output reads only the values at its own position
     reads_along: Shape | None = None  # or also their neighbours along these axes
     window: Window | None = None  # or the pixels under this window
-    reads_lines: Any = None  # or, given axis 0 or 1, a matrix of the rows or columns that it reads
+    back_window: Window | None = None  # or those that have it under this window
+    lines: tuple[SparseMatrix, SparseMatrix] | None = None  # or these rows and columns
     rearranges = False  # it only moves values about, so they may be of any type
     monotone = False  # raising an input never lowers an output
     has_weights = False  # the inputs after the first are weights

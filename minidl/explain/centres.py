@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minidl.explain.trace import Step, Trace
-from minidl_kernels import Array, Pair
+from minidl_kernels import Array, Pair, Window
 
 
 def placement(trace: Trace, last: Step) -> Array:
@@ -28,11 +28,17 @@ def _to_source(source: Step, step: Step) -> Array:
     """From a step's positions to those of its source."""
     op = step.op
     if op.window:
-        middles = [(op.window.span(axis) - 1) / 2 - op.window.before[axis] for axis in (0, 1)]
-        return _matrix(op.window.stride, middles)
+        return _through(op.window)
+    if op.back_window:
+        return np.linalg.inv(_through(op.back_window))
     if source in step.sources and op.rearranges and not op.elementwise:
         return _moved(source, step)
     return _stretch(source, step)
+
+
+def _through(window: Window) -> Array:
+    middles = [(window.span(axis) - 1) / 2 - window.before[axis] for axis in (0, 1)]
+    return _matrix(window.stride, middles)
 
 
 def _moved(source: Step, step: Step) -> Array:

@@ -21,7 +21,7 @@ from minidl.explain.trace import Step, Trace
 from minidl.nn import Module
 from minidl.plots.canvas import ORANGE
 from minidl.plots.pictures import draw
-from minidl_kernels import Array, Pair, SparseMatrix
+from minidl_kernels import Array, Pair, SparseMatrix, Window
 from minidl_kernels.reference.convolution import gather
 
 if TYPE_CHECKING:
@@ -101,10 +101,13 @@ def _propagate(step: Step, given: list[Array]) -> Array:
     op, first, ndim = step.op, given[0], step.value.ndim
     aligned = ndim and all(source.value.ndim == ndim for source in step.sources)
     if aligned and not (op.has_weights and any(op.needs_grad[1:])):  # or weights see the input too
+        if op.lines:
+            return _through(_through(first, op.lines[0], 2), op.lines[1], 3)
         if op.window and first.shape[1] == 1:
             return gather(first[:, 0], op.window, np.inf).min(3)[:, None]  # type: ignore[no-any-return]
-        if op.reads_lines and first.shape[1] == 1:
-            return _through(_through(first, op.reads_lines(0), 2), op.reads_lines(1), 3)
+        if op.back_window:
+            lines = [_painted(op.back_window, step.value.shape[1 + i], i) for i in (0, 1)]
+            return _through(_through(first, lines[0], 2), lines[1], 3)
         if op.elementwise or op.reads_along is not None:
             axes = tuple(axis % ndim + 1 for axis in op.reads_along or ())
             return reduce(np.minimum, [box.min(axes, keepdims=True) for box in given])  # type: ignore[no-any-return]
@@ -112,6 +115,13 @@ def _propagate(step: Step, given: list[Array]) -> Array:
         moved = map(step.rearrange, first)
         return np.stack([edge.min(-1, keepdims=True, initial=np.inf) for edge in moved])
     return _joined(given).reshape(4, *[1] * max(ndim, 1))  # an unknown op may read anything
+
+
+def _painted(window: Window, length: int, axis: int) -> SparseMatrix:
+    """For each of `length` lines, the positions of the window that cover it."""
+    position, tap = np.indices((window.positions(length, axis), window.size[axis]))
+    line = position * window.stride[axis] + tap * window.dilation[axis] - window.before[axis]
+    return SparseMatrix((length, len(position)), line, position, (line >= 0) & (line < length))
 
 
 def _through(boxes: Array, matrix: SparseMatrix, axis: int) -> Array:

@@ -19,36 +19,29 @@ from minidl.core.graph import Gradients, Op
 from minidl.core.tensor import Tensor, apply, as_tensor
 from minidl.errors import ShapeError
 from minidl.ops.windows import Padding, Size, margins, window_over
-from minidl_kernels import Array, Pair, Shape, SparseMatrix, Window
+from minidl_kernels import Array, Pair, Shape, Window
 
 
 class ConvTranspose2d(Op):
     has_weights = True
+    back_window: Window
 
-    def __init__(self, y_shape: Shape, patch: Window, groups: int) -> None:
-        """`patch` is the window of the convolution that leads from the output to the input."""
-        self.y_shape, self.patch, self.groups = y_shape, patch, groups
+    def __init__(self, y_shape: Shape, window: Window, groups: int) -> None:
+        """`window` is that of the convolution that leads from the output to the input."""
+        self.y_shape, self.back_window, self.groups = y_shape, window, groups
 
     def forward(self, x: Array, w: Array, bias: Array | None) -> Array:
         self.x, self.w = x, w
-        y = self.backend.conv2d_input_grad(x, w, self.y_shape, self.patch, self.groups)
+        y = self.backend.conv2d_input_grad(x, w, self.y_shape, self.back_window, self.groups)
         return y if bias is None else self.backend.map(np.add, y, bias)
 
     def backward(self, grad: Array) -> Gradients:
-        backend, patch, groups = self.backend, self.patch, self.groups
+        backend, window, groups = self.backend, self.back_window, self.groups
         needs_x, needs_w, needs_bias = self.needs_grad
         return (
-            backend.conv2d(grad, self.w, None, patch, groups) if needs_x else None,
-            backend.conv2d_weight_grad(self.x, grad, patch, groups) if needs_w else None,
+            backend.conv2d(grad, self.w, None, window, groups) if needs_x else None,
+            backend.conv2d_weight_grad(self.x, grad, window, groups) if needs_w else None,
             backend.bias_grad(grad) if needs_bias else None,
-        )
-
-    def reads_lines(self, axis: int) -> SparseMatrix:
-        patch, length = self.patch, self.y_shape[1 + axis]
-        source, tap = np.indices((patch.positions(length, axis), patch.size[axis]))
-        target = source * patch.stride[axis] + tap * patch.dilation[axis] - patch.before[axis]
-        return SparseMatrix(
-            (length, len(source)), target, source, (target >= 0) & (target < length)
         )
 
 
@@ -71,8 +64,8 @@ def conv_transpose2d(
     check_bias(bias, channels)
     lengths = output_size(x.shape, size, stride, padding, output_padding, dilation)
     y_shape = check_enlarged((len(x), *lengths, channels))
-    patch = window_over(y_shape, size, stride, padding, dilation)
-    return apply(ConvTranspose2d(y_shape, patch, groups), x, w, bias)
+    window = window_over(y_shape, size, stride, padding, dilation)
+    return apply(ConvTranspose2d(y_shape, window, groups), x, w, bias)
 
 
 def output_size(

@@ -11,7 +11,7 @@ from minidl.core.graph import Gradients, Op
 from minidl.core.tensor import Tensor, apply, as_tensor
 from minidl.errors import ShapeError
 from minidl.ops.windows import Size
-from minidl_kernels import Array, Pair, SparseMatrix
+from minidl_kernels import Array, Pair, Shape, SparseMatrix, Window
 
 Scale = float | tuple[float, float]
 
@@ -22,16 +22,13 @@ class Resample(Op):
     keeps_probabilities = True
 
     def __init__(self, rows: SparseMatrix, columns: SparseMatrix) -> None:
-        self.rows, self.columns = rows, columns
+        self.lines = self.rows, self.columns = rows, columns
 
     def forward(self, x: Array) -> Array:
         return self.backend.resample(x, self.rows, self.columns)
 
     def backward(self, grad: Array) -> Gradients:
         return [self.backend.resample(grad, self.rows.T, self.columns.T)]
-
-    def reads_lines(self, axis: int) -> SparseMatrix:
-        return self.columns if axis else self.rows
 
 
 class Upsample2d(Resample):
@@ -40,6 +37,11 @@ class Upsample2d(Resample):
 
 class PadWithPixels(Resample):
     name = "Pad"
+
+    def __init__(self, x_shape: Shape, sides: list[Pair], mode: str) -> None:
+        super().__init__(*(_padded(n, both, mode) for n, both in zip(x_shape[1:3], sides)))
+        before, after = zip(*sides)
+        self.window = Window((1, 1), before=before, after=after)  # where the image now lies
 
 
 # Each takes the old and the new length of an axis, and how many old pixels make a new one.
@@ -107,7 +109,7 @@ def pad_with_pixels(x: Tensor, widths: list[Pair], mode: str) -> Tensor:
         raise ShapeError(f"shape {x.shape} has no values to pad with")
     if x.ndim == 4 and not any([*widths[0], *widths[3]]):
         check_enlarged((len(x), *(x.shape[i] + sum(widths[i]) for i in (1, 2)), x.shape[3]))
-        return apply(PadWithPixels(*(_padded(x.shape[i], widths[i], mode) for i in (1, 2))), x)
+        return apply(PadWithPixels(x.shape, widths[1:3], mode), x)
     for axis, sides in enumerate(widths):
         if any(sides):  # seen as images one pixel wide, with this axis for their height
             outer, length, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from minidl.core.tensor import Tensor, apply, as_tensor
 from minidl.errors import ShapeError
 from minidl.ops.resampling import pad_with_pixels
 from minidl.runtime.numpy_calls import any_requires_grad
+from minidl.runtime.storage import Pieces
 from minidl_kernels import Array, Pair, Window
 
 PAD_MODES = {mode: mode for mode in ("constant", "reflect", "symmetric", "edge", "wrap")}
@@ -27,11 +28,37 @@ class Concatenate(Op):
         self.axis, self.reads_along = axis, (axis,)
 
     def forward(self, *parts: Array) -> Array:
-        self.cuts = np.cumsum([part.shape[self.axis] for part in parts[:-1]]).tolist()
-        return np.concatenate(parts, self.axis)
+        self.cuts = [0, *accumulate(part.shape[self.axis] for part in parts)]
+        return self.backend.concatenate(parts, self.axis)
 
     def backward(self, grad: Array) -> Gradients:
-        return np.split(grad, self.cuts, self.axis)
+        pairs = zip(pairwise(self.cuts), self.needs_grad)
+        return [self.backend.cut(grad, self.axis, *ends) if need else None for ends, need in pairs]
+
+
+class Split(Op):
+    """The node that the parts of a `split` share, where their gradients are joined just once."""
+
+    rearranges = elementwise = True
+
+    def forward(self, x: Array) -> Array:
+        return x
+
+    def backward(self, grad: Any) -> Gradients:
+        return [grad.compute()]
+
+
+class Part(Op):
+    rearranges = True
+
+    def __init__(self, axis: int, cuts: list[int], number: int) -> None:
+        self.axis, self.cuts, self.number = axis, cuts, number
+
+    def forward(self, x: Array) -> Array:
+        return self.backend.cut(x, self.axis, *self.cuts[self.number : self.number + 2])
+
+    def backward(self, grad: Array) -> Any:
+        return [Pieces(self.backend, self.axis, self.cuts, {self.number: grad})]
 
 
 class Pad(Op):
@@ -84,7 +111,11 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
                 f"axis {axis} of shape {x.shape} does not split into {cuts} equal parts"
             )
         cuts = range(size, x.shape[axis], size)
-    return [x[(slice(None),) * axis + (slice(*ends),)] for ends in pairwise([0, *cuts, None])]
+    cuts = [0, *(slice(cut).indices(x.shape[axis])[1] for cut in cuts), x.shape[axis]]
+    if cuts != sorted(cuts):
+        raise ValueError(f"the positions to split at must be in order, not {indices_or_sections}")
+    whole = apply(Split(), x)
+    return [apply(Part(axis, cuts, number), whole) for number in range(len(cuts) - 1)]
 
 
 def pad(x: Any, widths: Any, *, mode: str = "constant", value: float = 0) -> Tensor:
@@ -103,7 +134,7 @@ def pad(x: Any, widths: Any, *, mode: str = "constant", value: float = 0) -> Ten
         raise TypeError("pad would drop this gradient: use md.pad(x - value, widths) + value")
     if table.shape not in [(), (2,), (1, 2), (x.ndim, 2)]:
         raise ShapeError(f"widths {widths!r} do not give (before, after) for shape {x.shape}")
-    sides = [(before, after) for before, after in np.broadcast_to(table, (x.ndim, 2)).tolist()]
+    sides = [(before, after) for before, after in np.full((x.ndim, 2), table).tolist()]
     if mode != "constant":
         return pad_with_pixels(x, sides, PAD_MODES[mode])
     return apply(Pad(sides, float(value)), x)

@@ -18,18 +18,16 @@ class AlongAxis(Op):
 
 class Softmax(AlongAxis):
     def forward(self, x: Array) -> Array:
-        _, powers, total = self.backend.softmax_terms(x, self.axis)
-        self.y = self.backend.map(np.divide, powers, total)
+        self.y = self.backend.softmax(x, self.axis)  # exp(x) / sum(exp(x))
         return self.y
 
     def backward(self, grad: Array) -> Gradients:
-        total = self.backend.sum(self.backend.map(np.multiply, grad, self.y), (self.axis,))
-        return [self.backend.map(lambda grad, y, total: y * (grad - total), grad, self.y, total)]
+        return [self.backend.softmax_grad(grad, self.y, self.axis)]  # y * (grad - sum(grad * y))
 
 
 class LogSoftmax(AlongAxis):
     def forward(self, x: Array) -> Array:
-        self.y = self.backend.log_softmax(x, self.axis)
+        self.y = self.backend.softmax(x, self.axis, log=True)
         return self.y
 
     def backward(self, grad: Array) -> Gradients:

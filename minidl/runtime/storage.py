@@ -30,7 +30,30 @@ def materialize(value: Array | Deferred) -> Array:
     return value.compute() if isinstance(value, Deferred) else value
 
 
-def add_arrays(backend: Backend, a: Array | Deferred, b: Array | Deferred) -> Array:
+class Pieces(Deferred):
+    """Some of the parts of an array that was cut along an axis. The others are zeros."""
+
+    def __init__(
+        self, backend: Backend, axis: int, cuts: list[int], parts: dict[int, Array]
+    ) -> None:
+        self.backend, self.axis, self.cuts, self.parts = backend, axis, cuts, parts
+        part = next(iter(parts.values()))
+        self.shape, self.dtype = (*part.shape[:axis], cuts[-1], *part.shape[axis + 1 :]), part.dtype
+
+    def compute(self) -> Array:
+        return self.backend.concatenate([*map(self._part, range(len(self.cuts) - 1))], self.axis)
+
+    def _part(self, number: int) -> Array:
+        if number in self.parts:
+            return self.parts[number]
+        shape = list(self.shape)
+        shape[self.axis] = self.cuts[number + 1] - self.cuts[number]
+        return self.backend.full(tuple(shape), 0, self.dtype)
+
+
+def add_arrays(backend: Backend, a: Array | Deferred, b: Array | Deferred) -> Any:
+    if isinstance(a, Pieces) and isinstance(b, Pieces):  # each part's gradient comes only once
+        return Pieces(backend, a.axis, a.cuts, a.parts | b.parts)
     return backend.map(np.add, materialize(a), materialize(b))
 
 

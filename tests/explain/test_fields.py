@@ -117,3 +117,29 @@ def test_resnet18_has_the_known_sizes():
 
 def test_a_layer_without_positions_sees_all_that_feeds_it():
     assert edges(explain.receptive_field(by_hand(), "out")) == (0, 0, 12, 14)
+
+
+NEWER = {
+    "transposed": lambda: nn.ConvTranspose2D(2, (4, 3), stride=(2, 3), padding=1, output_padding=1),
+    "dilated": lambda: nn.ConvTranspose2D(2, 3, stride=2, dilation=2),
+    "nearest": lambda: nn.Upsample2D(3),
+    "bilinear": lambda: nn.Upsample2D(1.5, mode="bilinear"),
+    "reflect": lambda: lambda x: md.pad(x, [(0, 0), (3, 1), (2, 4), (0, 0)], mode="reflect"),
+    "layer norm": nn.LayerNorm,
+    "group norm": lambda: nn.GroupNorm(2),
+    "branches": lambda: nn.Concatenate(nn.Identity(), nn.Conv2D(2, (1, 5), padding="same")),
+    "selection": lambda: lambda x: md.maximum(x, md.where(x > 0, x * 2, x).clip(-9, 9)),
+    "split": lambda: lambda x: md.split(x, [2], axis=1)[1] * 2,
+    "softmax down the rows": lambda: lambda x: md.softmax(x, axis=1),
+}
+
+
+@pytest.mark.parametrize("name", NEWER)
+def test_fields_through_the_newer_layers(name):
+    shape = 19, 21, 2
+    layers = nn.Conv2D(4, 3, stride=2), NEWER[name](), nn.Conv2D(1, 2)
+    model = nn.Sequential(*layers, input_shape=shape)
+    rows, columns = model(picture(1, *shape)).shape[1:3]
+    for row, column in (0, 0), (1, 2), (rows // 2, columns // 2), (rows - 1, columns - 1):
+        field = explain.receptive_field(model, "2", (row, column))
+        assert edges(field) == bounds(reached(model, shape, row, column))

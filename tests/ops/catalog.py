@@ -148,6 +148,14 @@ LARGE = {
     "mean": reduction("mean", "mean", BIG),
     "max": reduction("max", "amax", BIG),
     "min": reduction("min", "amin", BIG),
+    "split": resized("split", [(3, 2500, 21)], [(9000, 5)]),
+    "concatenate": st.sampled_from([1, 2]).map(
+        lambda axis: Call(
+            lambda *parts: md.concatenate(parts, axis),
+            lambda torch, *parts: torch.cat(parts, axis),
+            [BIG, BIG],
+        )
+    ),
     "var": spread("var", BIG),
     "std": spread("std", BIG),
     "upsample2d": upsample((3, 20, 17, 21)),

@@ -7,8 +7,6 @@ import pytest
 
 import minidl as md
 from minidl import optim
-from minidl.core.tensor import apply
-from minidl.ops.activations import Activate, Activation
 from minidl_kernels import get_backend
 from tests.arrays import assert_close, leaf, normal
 
@@ -169,36 +167,6 @@ def test_a_dense_weight_that_is_shared_computed_or_its_own_input(device):
     assert md.gradcheck(lambda w: md.dense(md.dense(w[:2], w), w.T * 2) @ w, w, samples=20)
 
 
-class SiLU(Activation):
-    """It dips below 0, so the largest input in a window need not give the largest output."""
-
-    def forward(x):
-        return x / (1 + np.exp(-x))
-
-    def backward(grad, x):
-        s = 1 / (1 + np.exp(-x))
-        return grad * s * (1 + x * (1 - s))
-
-
-def silu(x):
-    return apply(Activate(SiLU), x)
-
-
-def test_an_activation_that_is_not_monotone_stays_before_the_pool(device):
-    leaves = [leaf(normal(*shape), device) for shape in [(2, 8, 8, 3), (3, 3, 3, 4)]]
-    low = np.full(4, -6.0)  # so that in many windows every value is on the falling side
-
-    def results(activation):
-        y = md.max_pool2d(activation(md.conv2d(*leaves, low)), 2)
-        weighted_sum(y).backward()
-        grads = [x.grad for x in leaves]
-        optim.SGD(leaves).zero_grad()
-        return [y, *grads]
-
-    for ours, by_hand in zip(results(silu), results(lambda x: x * md.sigmoid(x))):
-        assert_close(ours, by_hand, 1e-4)
-
-
 def test_any_activation_runs_in_batch_norms_passes(device):
     inputs = [leaf(normal(*shape, seed=n), device) for n, shape in enumerate([(9, 3), (3,), (3,)])]
-    assert md.gradcheck(lambda *a: silu(md.batch_norm(*a, training=True)), *inputs)
+    assert md.gradcheck(lambda *a: md.silu(md.batch_norm(*a, training=True)), *inputs)

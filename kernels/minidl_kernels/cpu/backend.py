@@ -8,7 +8,15 @@ import numba
 import numpy as np
 
 from minidl_kernels import buffers, threads
-from minidl_kernels.cpu.elementwise import fused_loop, layer_norm, pooling, reductions, resampling
+from minidl_kernels.cpu.elementwise import (
+    fused_loop,
+    layer_norm,
+    layout,
+    pooling,
+    reductions,
+    resampling,
+    softmax,
+)
 from minidl_kernels.cpu.elementwise.dropout import dropout
 from minidl_kernels.cpu.elementwise.fused_loop import MIN_ELEMENTS
 from minidl_kernels.cpu.elementwise.layout import contiguous
@@ -43,6 +51,26 @@ class Im2colBackend(ReferenceBackend):
             "vectors": f"{target.NAME}, {8 * target.VECTOR_BYTES} bits",
             "threads": str(threads.count()),
         }
+
+    def cut(self, x: Array, axis: int, start: int, stop: int) -> Array:
+        view = super().cut(x, axis, start, stop)
+        if (
+            view.flags.c_contiguous
+            or view.size < MIN_ELEMENTS
+            or not x.flags.c_contiguous
+            or x.dtype.kind != "f"
+        ):
+            return view
+        return layout.cut(x, axis, start, view.shape)
+
+    def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
+        if (
+            sum(part.size for part in parts) < MIN_ELEMENTS
+            or axis == 0
+            or parts[0].dtype.kind != "f"
+        ):
+            return super().concatenate(parts, axis)
+        return layout.concatenate(parts, axis)
 
     def map(self, formula: Formula, *operands: Array | float) -> Array:
         loop, unbroadcast = fused_loop.loop_for(formula, operands, 1)
@@ -79,6 +107,16 @@ class Im2colBackend(ReferenceBackend):
         if x.size < MIN_ELEMENTS or x.ndim < 2 or axes != (x.ndim - 1,):
             return super().max(x, axes)
         return reductions.reduce_rows(x, (*x.shape[:-1], 1), is_max=True)
+
+    def softmax(self, x: Array, axis: int, log: bool = False) -> Array:
+        if x.size < MIN_ELEMENTS or axis == x.ndim - 1:
+            return super().softmax(x, axis, log)
+        return softmax.forward(x, axis, log)
+
+    def softmax_grad(self, grad: Array, y: Array, axis: int) -> Array:
+        if y.size < MIN_ELEMENTS or axis == y.ndim - 1:
+            return super().softmax_grad(grad, y, axis)
+        return softmax.backward(grad, y, axis)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         """In one pass. Shifting by a sample's mean avoids cancellation in E[x^2] - E[x]^2."""

@@ -14,13 +14,13 @@ from minidl_kernels.cuda.products import convolution, gemm
 from minidl_kernels.cuda.runtime import graphs
 from minidl_kernels.cuda.runtime.launch import Gpu, Kernel, pack_width
 from minidl_kernels.cuda.runtime.uploads import Uploader
+from minidl_kernels.graph import Graph
 from minidl_kernels.interface import (
     IDENTITY,
     Array,
     Backend,
     ConvBlock,
     Formula,
-    Graph,
     Shape,
     Update,
 )
@@ -132,10 +132,10 @@ class CudaBackend(Backend):
     def moments(self, x: Array) -> tuple[Array, Array]:
         return reductions.moments(self.gpu, x)
 
-    def log_softmax(self, x: Array, axis: int = -1) -> Array:
-        if axis % x.ndim < x.ndim - 1:
-            return super().log_softmax(x, axis)
-        return over_rows(self.gpu, "log_softmax", x)
+    def softmax(self, x: Array, axis: int, log: bool = False) -> Array:
+        if log and axis == x.ndim - 1:
+            return over_rows(self.gpu, "log_softmax", x)
+        return super().softmax(x, axis, log)
 
     def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> tuple[Array, Array]:
         statistics = self.empty((2, len(x), 1), x.dtype)

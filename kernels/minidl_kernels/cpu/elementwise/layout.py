@@ -1,6 +1,7 @@
 """Copies that put an array into the order a kernel reads it in."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from minidl_kernels.cpu.jit.simd import (
     store_vector,
     transpose_block,
 )
-from minidl_kernels.interface import Array
+from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Pair
 
 
@@ -96,6 +97,45 @@ def _pad(
             end - start,
         )
         fill_zeros(at(target, end), out_row_length - end)
+
+
+def cut(x: Array, axis: int, start: int, shape: Shape) -> Array:
+    """A copy of the part of this shape that starts so far along an axis."""
+    out, rows = buffers.empty(shape, x.dtype), math.prod(shape[:axis])
+    width, offset = out.size // rows, start * math.prod(shape[axis + 1 :])
+    _copy_rows(team_for(out.size / 2), rows, width, x, offset, x.size // rows, out, 0, width)
+    return out
+
+
+def concatenate(parts: Sequence[Array], axis: int) -> Array:
+    shape, length, offset = parts[0].shape, sum(part.shape[axis] for part in parts), 0
+    out = buffers.empty((*shape[:axis], length, *shape[axis + 1 :]), parts[0].dtype)
+    rows = math.prod(shape[:axis])
+    for part in map(contiguous, parts):
+        width = part.size // rows
+        _copy_rows(
+            team_for(part.size / 2), rows, width, part, 0, width, out, offset, out.size // rows
+        )
+        offset += width
+    return out
+
+
+@kernel
+def _copy_rows(
+    thread_id: int,
+    num_threads: int,
+    rows: int,
+    width: int,
+    x: Pointer,
+    x_start: int,
+    x_stride: int,
+    out: Pointer,
+    out_start: int,
+    out_stride: int,
+) -> None:
+    first, last = share(thread_id, num_threads, rows)
+    for i in range(first, last):
+        copy(at(x, x_start + i * x_stride), at(out, out_start + i * out_stride), width)
 
 
 @helper

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from minidl_kernels import buffers
-from minidl_kernels.cpu.elementwise.layout import contiguous
+from minidl_kernels.cpu.elementwise.layout import contiguous, copy
 from minidl_kernels.cpu.jit import Pointer, helper, kernel, share, team_for
 from minidl_kernels.cpu.jit.simd import at, axpy, lanes, load_vector, splat, store_vector
 from minidl_kernels.interface import Array
@@ -24,7 +24,7 @@ def resample(x: Array, rows: SparseMatrix, columns: SparseMatrix) -> Array:
     y = buffers.empty((sizes.batch, *sizes[4:], sizes.channels), x.dtype)
     num_threads = team_for((x.size + y.size) * max(8 / max(sizes.channels, 1), 0.25))
     scratch = buffers.empty((num_threads, *x.shape[2:]), x.dtype)
-    tables = [a for m in (rows, columns) for a in (m.starts, m.columns, m.values.astype(x.dtype))]
+    tables = [a for m in (rows, columns) for a in (m.starts, m.columns, m.values)]
     _resample(num_threads, sizes, contiguous(x), y, scratch, *tables)
     return y
 
@@ -66,6 +66,9 @@ def _weighted_sum(
     out: Pointer, x: Pointer, length: int, picks: Pointer, weights: Pointer, start: int, stop: int
 ) -> None:
     """out = weights[start:stop] @ x[picks[start:stop]], where the rows of x have this length."""
+    if stop - start == 1 and weights[start] == 1:
+        copy(at(x, picks[start] * length), out, length)
+        return
     for c in range(0, length, lanes(x)):
         total = splat(x, 0)
         for k in range(start, stop):

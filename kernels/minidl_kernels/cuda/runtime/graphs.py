@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from minidl_kernels.interface import Graph
+from minidl_kernels.graph import Graph
 
 MAX_MEMORY_FRACTION = (
     0.25  # of the free memory. In a larger step, launches cost too little to matter
