@@ -24,20 +24,26 @@ MEMORY = 2**30
 
 def image_folder(
     path: FilePath,
-    size: Size,
+    size: Size | Preprocessing,
     *,
     mode: str = "RGB",
     resample: str = "bilinear",
+    crop: float | None = None,
     transform: Step | Sequence[Step] | None = None,
     augment: Step | Sequence[Step] | None = None,
     memory: int = MEMORY,
 ) -> "ImageDataset":
     """The pictures under `path`, each labelled with the name of the top folder that it is in.
 
-    A picture is resized to `size`, augmented (in training only), then transformed. Up to `memory`
-    bytes of decoded pictures are kept; the others are decoded each time.
+    A picture is resized to `size`, augmented (in training only), then transformed. With `crop` it
+    keeps its aspect ratio: see `transforms.Resize`. Give a model's `preprocessing` as `size` to
+    prepare pictures its way. Up to `memory` bytes of decoded pictures are kept; the others are
+    decoded each time.
     """
-    preprocessing = Preprocessing(size, mode, resample, transform)
+    if not isinstance(size, Preprocessing):
+        size = Preprocessing(size, mode, resample, transform, crop=crop)
+    elif (mode, resample, crop, transform) != ("RGB", "bilinear", None, None):
+        raise ValueError("a Preprocessing has its own mode, resample, crop and transform")
     root = Path(path).expanduser().absolute()
     files = image_files(root)
     # macOS and Linux spell accented names with different code points.
@@ -48,7 +54,7 @@ def image_folder(
             f"{len(loose)} picture(s), such as {loose[0]}, have no class: "
             "put each in a subfolder named after its class"
         )
-    return ImageDataset(files, names, preprocessing, augment=augment, memory=memory)
+    return ImageDataset(files, names, size, augment=augment, memory=memory)
 
 
 class ImageDataset(Dataset):
@@ -75,7 +81,7 @@ class ImageDataset(Dataset):
                 "Normalize goes in transform alone, which training and prediction both apply"
             )
         self.augmented = bool(self.augment)
-        self.resize = Resize(preprocessing.size, preprocessing.resample)
+        self.resize = preprocessing.resize
         self.cache = Cache(memory)  # shared with every subset
 
     def read(self, index: int, out: Array, rng: np.random.Generator | None = None) -> None:
@@ -125,7 +131,7 @@ class Cache:
     def load(self, path: Path, resize: Resize, mode: str) -> Array:
         pixels = self.pictures.get((path, resize))
         if pixels is None:
-            pixels = decode(path, px.check_size(resize.size), mode, resize.resample)
+            pixels = decode(path, mode, resize)
             pixels.flags.writeable = False
             self.decodable.add(path)
             cost = pixels.nbytes

@@ -12,6 +12,7 @@ from PIL import Image, UnidentifiedImageError
 from minidl.data import appearance
 from minidl.data import pixels as px
 from minidl.data.pixels import Array, Size
+from minidl.data.transforms import Resize
 from minidl.files import FilePath
 
 Source = FilePath | Image.Image
@@ -35,7 +36,7 @@ def load_image(
     """A file or Pillow image as a float32 (height, width, channels) array in 0..1, upright."""
     px.check_choice("mode", mode, px.CHANNELS)
     px.check_choice("resample", resample, px.RESAMPLES)
-    return px.to_float(decode(path, None if size is None else px.check_size(size), mode, resample))
+    return px.to_float(decode(path, mode, None if size is None else Resize(size, resample)))
 
 
 def image_files(folder: FilePath) -> list[Path]:
@@ -46,36 +47,36 @@ def image_files(folder: FilePath) -> list[Path]:
     return files
 
 
-def decode(source: Source, size: tuple[int, int] | None, mode: str, resample: str) -> Array:
+def decode(source: Source, mode: str, resize: Resize | None) -> Array:
     """The one path from picture to pixels, so that training and prediction see the same ones."""
     with _opened(source) as image:
-        return _pixels(image, size, mode, resample)
+        return _pixels(image, mode, resize)
 
 
 def verify(path: FilePath) -> None:
     """Raise what `decode` would, in less time: a JPEG is decoded at an eighth of its size."""
     with _opened(path) as image:
         image.draft(None, (1, 1))
-        _pixels(image, (1, 1), "RGBA", "nearest")
+        _pixels(image, "RGBA", Resize(1, "nearest"))
 
 
-def _pixels(image: Image.Image, size: tuple[int, int] | None, mode: str, resample: str) -> Array:
+def _pixels(image: Image.Image, mode: str, resize: Resize | None) -> Array:
     appearance.load(image)
     if image.mode.startswith(("I", "F")):  # Pillow's `convert` would clip these at 255
-        return _from_high_depth_grey(appearance.high_depth_grey(image), size, mode, resample)
+        return _from_high_depth_grey(appearance.high_depth_grey(image), mode, resize)
     colours, image = appearance.srgb_transform(image), appearance.upright(image)
     if colours and (mode == "RGBA" or image.has_transparency_data):
         alpha = image.convert("RGBA").getchannel("A")
         image, colours = colours.apply(image.convert(colours.input_mode)), None
         image.putalpha(alpha)
     image = _convert(image, colours.input_mode if colours else mode)
-    if size and resample in px.FILTERS and image.size != size[::-1]:
-        # A picture over six times too large is first shrunk by averaging blocks: far quicker.
-        image = image.resize(size[::-1], px.FILTERS[resample], reducing_gap=3)
+    if resize and resize.resample in px.FILTERS:
+        image = px.resize_image(image, px.check_size(resize.size), resize.resample, resize.crop)
+        resize = None
     if colours:  # as late as can be, when there are fewest pixels
         image = colours.apply(image).convert(mode)
     pixels = px.from_pillow(image)
-    return px.resize(pixels, size, resample) if size else pixels
+    return resize(pixels) if resize else pixels
 
 
 def _convert(image: Image.Image, mode: str) -> Image.Image:
@@ -89,12 +90,10 @@ def _convert(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _from_high_depth_grey(
-    pixels: Array, size: tuple[int, int] | None, mode: str, resample: str
-) -> Array:
+def _from_high_depth_grey(pixels: Array, mode: str, resize: Resize | None) -> Array:
     if mode != "RGBA":
         pixels = np.where(pixels[..., 1:], pixels[..., :1], 1)  # on white
-    pixels = px.resize(pixels, size, resample) if size else pixels
+    pixels = resize(pixels) if resize else pixels
     return pixels.take([0, 0, 0, 1][: px.CHANNELS[mode]], axis=2)
 
 

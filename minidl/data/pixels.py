@@ -3,7 +3,8 @@
 Pictures stay uint8 for as long as they can, which takes a quarter of the memory and time.
 """
 
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +15,10 @@ Size = int | tuple[int, int]
 Box = tuple[int, int, int, int]  # top, left, height, width
 
 CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
-FILTERS = {"nearest": Image.Resampling.NEAREST, "bilinear": Image.Resampling.BILINEAR}
+FILTERS = {name: Image.Resampling[name.upper()] for name in ("nearest", "bilinear", "bicubic")}
 RESAMPLES = (*FILTERS, "bilinear_no_antialias")
 MAX_SIDE = 4096  # of a network's input; it bounds what a model file can make us allocate
+MAX_OVERHANG = 8  # a strip is cut to this many times the length needed before it is scaled up
 
 
 def check_size(size: Any) -> tuple[int, int]:
@@ -32,6 +34,16 @@ def check_size(size: Any) -> tuple[int, int]:
 def check_choice(name: str, value: Any, choices: Any) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
+
+
+def check_crop(crop: Any, size: tuple[int, int]) -> float | None:
+    if crop is None:
+        return None
+    if not (isinstance(crop, Real) and 0 < float(crop) <= 1):
+        raise ValueError(f"crop is a share of the picture, above 0 and up to 1, not {crop!r:.60}")
+    if max(size) / float(crop) > MAX_SIDE:
+        raise ValueError(f"size / crop must be at most {MAX_SIDE}, not {max(size)} / {crop}")
+    return float(crop)
 
 
 def check_pixels(image: Any) -> Array:
@@ -53,7 +65,34 @@ def from_pillow(image: Image.Image) -> Array:
     return np.atleast_3d(np.asarray(image))
 
 
-def resize(pixels: Array, size: tuple[int, int], resample: str) -> Array:
+class Framing(NamedTuple):
+    """A resize that keeps the aspect ratio: stretch `source` to `scaled`, then cut out `middle`."""
+
+    source: Box
+    scaled: tuple[int, int]
+    middle: Box
+
+
+def frame(shape: tuple[int, ...], size: tuple[int, int], share: float) -> Framing:
+    """Just cover `size / share`, and keep the middle `size`. It rounds as torchvision does."""
+    height, width = (int(side / share) for side in size)
+    rows = min(shape[0], -(-MAX_OVERHANG * shape[1] * height // width))
+    columns = min(shape[1], -(-MAX_OVERHANG * shape[0] * width // height))
+    scaled = max(height, rows * width // columns), max(width, columns * height // rows)
+    return Framing(_centred((rows, columns), shape), scaled, _centred(size, scaled))
+
+
+def _centred(size: tuple[int, int], within: tuple[int, ...]) -> Box:
+    return round((within[0] - size[0]) / 2), round((within[1] - size[1]) / 2), *size
+
+
+def resize(
+    pixels: Array, size: tuple[int, int], resample: str, share: float | None = None
+) -> Array:
+    """Stretch to `size`; or with a `share`, keep the aspect ratio and that much of the middle."""
+    if share:
+        source, scaled, middle = frame(pixels.shape, size, share)
+        return crop(resize(crop(pixels, source), scaled, resample), middle).copy()
     if pixels.shape[:2] == size:
         return pixels
     if resample not in FILTERS:
@@ -61,7 +100,28 @@ def resize(pixels: Array, size: tuple[int, int], resample: str) -> Array:
     if pixels.dtype == np.uint8 and pixels.shape[2] in (3, 4):
         return from_pillow(Image.fromarray(pixels).resize(size[::-1], FILTERS[resample]))
     planes = (Image.fromarray(pixels[..., channel]) for channel in range(pixels.shape[2]))
-    return np.dstack([np.asarray(plane.resize(size[::-1], FILTERS[resample])) for plane in planes])
+    result = np.dstack([np.asarray(p.resize(size[::-1], FILTERS[resample])) for p in planes])
+    if resample == "bicubic" and pixels.dtype != np.uint8:  # it overshoots black and white at edges
+        result.clip(min(pixels.min(), 0), max(pixels.max(), 1), out=result)
+    return result
+
+
+def resize_image(
+    image: Image.Image, size: tuple[int, int], resample: str, share: float | None
+) -> Image.Image:
+    """`resize` for a Pillow image, which saves copying a large photo into an array."""
+    if share:
+        source, scaled, middle = frame(image.size[::-1], size, share)
+        return image.resize(scaled[::-1], FILTERS[resample], _corners(source)).crop(
+            _corners(middle)
+        )
+    # A picture over six times too large is first shrunk by averaging blocks: far quicker.
+    return image.resize(size[::-1], FILTERS[resample], reducing_gap=3)
+
+
+def _corners(box: Box) -> tuple[int, int, int, int]:
+    top, left, height, width = box
+    return left, top, left + width, top + height
 
 
 def _interpolate(pixels: Array, axis: int, length: int) -> Array:

@@ -1,6 +1,6 @@
 """What turns a picture into a network's input. It is saved with the model."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -16,18 +16,23 @@ MAX_STEPS = 16
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Decode in `mode`, resize to `size`, then apply each step of `transform`."""
+    """Decode in `mode`, resize to `size`, then apply each step of `transform`.
+
+    The picture is stretched, unless `crop` is given: see `transforms.Resize`.
+    """
 
     size: Size
     mode: str = "RGB"
     resample: str = "bilinear"
     transform: Any = ()
+    _: KW_ONLY
+    crop: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", px.check_size(self.size))
         object.__setattr__(self, "transform", as_steps(self.transform))
         px.check_choice("mode", self.mode, px.CHANNELS)
-        px.check_choice("resample", self.resample, px.RESAMPLES)
+        object.__setattr__(self, "crop", self.resize.crop)  # which checks `resample` too
         if len(self.transform) > MAX_STEPS:
             raise ValueError(f"a transform has at most {MAX_STEPS} steps")
         for step in self.transform:
@@ -39,6 +44,11 @@ class Preprocessing:
         _ = self.shape  # raises if one step does not fit the one before
 
     @property
+    def resize(self) -> Resize:
+        """The first step, which is taken while decoding."""
+        return Resize(self.size, self.resample, crop=self.crop)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """(height, width, channels) of the result."""
         shape: tuple[int, ...] = (*px.check_size(self.size), px.CHANNELS[self.mode])
@@ -48,7 +58,7 @@ class Preprocessing:
 
     def __call__(self, image: Source) -> Array:
         out = np.empty(self.shape, np.float32)
-        self.finish(decode(image, px.check_size(self.size), self.mode, self.resample), out)
+        self.finish(decode(image, self.mode, self.resize), out)
         return out
 
     def finish(self, pixels: Array, out: Array) -> None:
@@ -67,8 +77,8 @@ class Preprocessing:
 
     def to_json(self) -> dict[str, Any]:
         """A description that `json.dumps` accepts."""
-        steps = [{"type": type(step).__name__, **asdict(step)} for step in self.transform]
-        return {"size": self.size, "mode": self.mode, "resample": self.resample, "transform": steps}
+        steps = [{"type": type(step).__name__, **_settings(step)} for step in self.transform]
+        return _settings(self) | {"transform": steps}
 
     @classmethod
     def from_json(cls, description: Any) -> Self:
@@ -81,6 +91,10 @@ class Preprocessing:
             raise ValueError(f"bad preprocessing: missing or unknown {error!s:.60}") from None
         except (TypeError, ValueError) as error:
             raise ValueError(f"bad preprocessing: {' '.join(str(error)[:300].split())}") from None
+
+
+def _settings(step: Any) -> dict[str, Any]:
+    return {name: value for name, value in asdict(step).items() if value is not None}
 
 
 def normalize_steps(preprocessing: Preprocessing | None) -> list[Normalize]:

@@ -25,17 +25,24 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class Resize:
-    """Stretch to `size`. "bilinear" antialiases; "nearest" and "bilinear_no_antialias" do not."""
+    """Stretch to `size` or, with `crop`, keep the aspect ratio and cut out the middle.
+
+    `crop=1` keeps as much as fits, and `crop=0.875` that share of its height and width. "bilinear"
+    and "bicubic" antialias; "nearest" and "bilinear_no_antialias" do not.
+    """
 
     size: Size
     resample: str = "bilinear"
+    _: KW_ONLY
+    crop: float | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", px.check_size(self.size))
+        object.__setattr__(self, "size", size := px.check_size(self.size))
+        object.__setattr__(self, "crop", px.check_crop(self.crop, size))
         px.check_choice("resample", self.resample, px.RESAMPLES)
 
     def __call__(self, image: Array, rng: Rng | None = None) -> Array:
-        return px.resize(px.check_pixels(image), px.check_size(self.size), self.resample)
+        return px.resize(px.check_pixels(image), px.check_size(self.size), self.resample, self.crop)
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*px.check_size(self.size), shape[2])

@@ -133,14 +133,24 @@ def test_a_picture_that_claims_to_be_huge_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("size", [(3, 4), (20, 20), (24, 32)])
-def test_prediction_sees_the_pixels_that_training_saw(tmp_path, size):
+@pytest.mark.parametrize("crop", [None, 0.9])
+def test_prediction_sees_the_pixels_that_training_saw(tmp_path, size, crop):
     path = write(tmp_path, ["a/1.jpg"], encoded("JPEG")) / "a/1.jpg"
-    dataset = data.image_folder(tmp_path, size, transform=[T.CenterCrop(3), T.Normalize(0.5, 2)])
+    steps = [T.CenterCrop(3), T.Normalize(0.5, 2)]
+    dataset = data.image_folder(tmp_path, size, crop=crop, transform=steps)
     ((x, _),) = data.batches(dataset, 1, shuffle=True)
     assert x.preprocessing == dataset.preprocessing
     with Image.open(path) as opened:
         for source in path, str(path), opened, opened.copy():
             assert np.array_equal(dataset.preprocessing(source), x.numpy()[0])
+
+
+def test_a_folder_can_be_prepared_as_a_model_says(tmp_path):
+    path = write(tmp_path, ["a/1.png"]) / "a/1.png"
+    prepare = data.Preprocessing(5, "L", "bicubic", crop=0.5)
+    assert np.array_equal(data.image_folder(tmp_path, prepare)[0][0], prepare(path))
+    with pytest.raises(ValueError, match="has its own"):
+        data.image_folder(tmp_path, prepare, transform=T.CenterCrop(2))
 
 
 def test_pictures_are_kept_up_to_the_budget_and_streamed_beyond(tmp_path):

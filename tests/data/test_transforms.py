@@ -30,6 +30,49 @@ def test_resize_agrees_with_pytorch(torch, size, resample, options):
     np.testing.assert_allclose(loaded, expected, atol=1.01 / 255)
 
 
+def test_bicubic_agrees_with_pytorch_and_stays_between_black_and_white(torch):
+    planes = torch.tensor(NOISE / 255).permute(2, 0, 1)[None]
+    expected = torch.nn.functional.interpolate(planes, (64, 53), mode="bicubic", antialias=True)
+    assert expected.min() < 0
+    result = T.Resize((64, 53), "bicubic")(NOISE / 255)
+    np.testing.assert_allclose(result, expected[0].permute(1, 2, 0).clip(0, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("width", "height", "crop", "scaled", "corner"),  # the last two are torchvision's
+    [
+        (320, 263, 0.95, (285, 235), (30, 6)),
+        (333, 500, 0.875, (256, 384), (16, 80)),
+        (2000, 1700, 0.875, (301, 256), (38, 16)),
+        (50, 37, 1, (302, 224), (39, 0)),
+    ],
+)
+def test_a_resize_that_crops_gives_timms_pixels(width, height, crop, scaled, corner):
+    pixels = np.resize(NOISE, (height, width, 3))
+    whole = Image.fromarray(pixels).resize(scaled, Image.Resampling.BICUBIC)
+    expected = np.asarray(whole)[corner[1] :, corner[0] :][:224, :224]
+    assert np.array_equal(T.Resize(224, "bicubic", crop=crop)(pixels), expected)
+    prepared = data.Preprocessing(224, resample="bicubic", crop=crop)(Image.fromarray(pixels))
+    np.testing.assert_allclose(prepared, expected / 255, atol=1e-6)
+
+
+@pytest.mark.parametrize("resample", ["bicubic", "bilinear_no_antialias"])
+@pytest.mark.parametrize("size", [(40, 40), (30, 70), (70, 30)])
+@pytest.mark.parametrize("shape", [(60, 90), (90, 60), (60, 5000)])
+def test_a_resize_that_crops_keeps_a_central_circle_round(shape, size, resample):
+    rows, columns = (np.arange(side) - (side - 1) / 2 for side in shape)
+    disc = (np.hypot(rows[:, None], columns) < 9).astype(np.uint8) * 255
+    result = data.Preprocessing(size, "L", resample, crop=0.8)(Image.fromarray(disc))
+    inside = np.argwhere(result[..., 0] > 0.5)
+    np.testing.assert_allclose(inside.mean(0), np.subtract(size, 1) / 2, atol=1.5)
+    assert inside[:, 0].std() == pytest.approx(inside[:, 1].std(), rel=0.1)
+
+
+def test_a_thin_strip_is_not_scaled_up_whole():
+    strip = Image.new("RGB", (10**7, 1), "red")  # it would become 2.5 billion pixels wide
+    assert (data.Preprocessing(224, crop=0.875)(strip) == [1, 0, 0]).all()
+
+
 def test_crop_then_normalize():
     steps = [T.CenterCrop((5, 10)), T.Normalize([0.1, 0.2, 0.3], [0.5, 1, 2])]
     result = data.Preprocessing((37, 50), transform=steps)(Image.fromarray(NOISE))
@@ -87,8 +130,14 @@ def test_random_transforms_follow_the_global_seed():
 
 
 def test_preprocessing_survives_json():
-    steps = [T.Resize(12, "nearest"), T.CenterCrop((8, 6)), T.Normalize(0.5, np.float32(0.25))]
-    original = data.Preprocessing((20, 30), "L", "bilinear_no_antialias", steps)
+    steps = [
+        T.Resize(12, "nearest", crop=1),
+        T.CenterCrop((8, 6)),
+        T.Normalize(0.5, np.float32(0.25)),
+    ]
+    original = data.Preprocessing(
+        (20, 30), "L", "bilinear_no_antialias", steps, crop=np.float32(0.5)
+    )
     loaded = data.Preprocessing.from_json(json.loads(json.dumps(original.to_json())))
     image = Image.fromarray(NOISE)
     assert loaded == original and loaded.shape == (8, 6, 1)
@@ -102,6 +151,11 @@ def test_preprocessing_survives_json():
         {"size": "big"},
         {"mode": ["RGB"]},
         {"resample": "best"},
+        {"crop": 0},
+        {"crop": 87.5},
+        {"crop": 1e-9},
+        {"crop": "0.5"},
+        {"crop": float("nan")},
         {"surprise": 1},
         {"transform": None},
         {"transform": [7]},
