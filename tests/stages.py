@@ -22,7 +22,7 @@ REMEDIES = {
     "SciPy": "need an extra: .venv/bin/pip install -e '.[heic,examples]'",
     "heic": "need an extra: .venv/bin/pip install -e '.[heic,examples]'",
     "ashion": "need Fashion-MNIST: apt-get install dataset-fashion-mnist",
-    "ResNet-18's weights": "need to download ResNet-18's weights: go online",
+    "ImageNet weights": "need to download ImageNet weights: go online",
 }
 
 

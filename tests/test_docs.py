@@ -24,10 +24,11 @@ from safetensors.numpy import save_file
 
 import minidl as md
 from minidl import cli
-from minidl.models import resnet
+from minidl.models.pretrained import WEIGHTS
 from minidl_kernels import get_backend
 from minidl_kernels.lab import measure
 from tests import api_page
+from tests.test_models import as_timm_saves
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
@@ -133,15 +134,10 @@ def stand_ins(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def weights_folder(tmp_path_factory):
-    """Random weights, in the form of the published ResNet-18's."""
-    layers = [layer for layer in md.models.resnet18().modules() if hasattr(layer, "weight")]
-    arrays = {
-        f"{name}.{kind}": np.transpose(tensor.numpy(), (3, 2, 0, 1) if tensor.ndim == 4 else None)
-        for layer, name in zip(layers, resnet._pytorch_names())
-        for kind, tensor in layer.state().items()
-    }
+    """Random weights, in the form of the published ones that the pages use."""
     folder = tmp_path_factory.mktemp("weights")
-    save_file({name: array.copy() for name, array in arrays.items()}, folder / resnet.WEIGHTS_NAME)
+    for name in "resnet18", "mobilenet_v2", "efficientnet_b0":
+        save_file(as_timm_saves(name), folder / WEIGHTS[name].file_name)
     return folder
 
 

@@ -6,7 +6,8 @@ import minidl as md
 from minidl import data, nn, optim
 from minidl.data import transforms
 from minidl.data.transforms import IMAGENET_MEAN, IMAGENET_STD
-from minidl.models import resnet
+from minidl.models.pretrained import WEIGHTS
+from minidl.models.timm_files import named_tensors
 from tests.conftest import require
 
 
@@ -14,11 +15,20 @@ def count(model):
     return sum(parameter.size for parameter in model.parameters())
 
 
-def imagenet_weights():
+def imagenet_weights(name="resnet18"):
     try:
-        return data.download(resnet.WEIGHTS_URL, resnet.WEIGHTS_SHA256, resnet.WEIGHTS_NAME)
+        return WEIGHTS[name].download()
     except OSError as error:
-        require(False, f"ResNet-18's weights: {error}")
+        require(False, f"ImageNet weights: {error}")
+
+
+def as_timm_saves(name, classes=1000):
+    """Random weights, by timm's names and in PyTorch's layout."""
+    tensors = named_tensors(getattr(md.models, name)(classes), WEIGHTS[name].naming)
+    return {
+        key: np.transpose(tensor.numpy(), (3, 2, 0, 1) if tensor.ndim == 4 else None).copy()
+        for key, tensor in tensors.items()
+    }
 
 
 @pytest.fixture(scope="module")
@@ -135,8 +145,8 @@ def test_a_frozen_backbone_stays_as_it_is_while_a_new_head_learns():
 
 def test_a_wrong_local_copy_of_the_weights_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("MINIDL_DATA", str(tmp_path))
-    save_file({"conv1.weight": np.ones(3)}, tmp_path / resnet.WEIGHTS_NAME)
-    with pytest.raises(ValueError, match=f"{resnet.WEIGHTS_NAME} is not ResNet-18's weights"):
+    save_file({"conv1.weight": np.ones(3)}, tmp_path / "resnet18.a1_in1k.safetensors")
+    with pytest.raises(ValueError, match=r"a1_in1k\.safetensors is not resnet18's weights"):
         md.models.resnet18(pretrained=True)
 
 

@@ -21,6 +21,10 @@ class ReadyMade(NamedTuple):
 READY_MADE: dict[str, ReadyMade] = {}
 
 
+def pretrained_names() -> list[str]:
+    return sorted(name for name, model in READY_MADE.items() if model.has_pretrained_weights)
+
+
 def ready_made(photo_size: int) -> Callable[[Builder], Builder]:
     def register(build: Builder) -> Builder:
         READY_MADE[build.__name__] = ReadyMade(build, photo_size)

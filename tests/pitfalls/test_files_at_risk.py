@@ -10,8 +10,8 @@ from safetensors.numpy import save_file
 import minidl as md
 from minidl import data, explain, saving
 from minidl.cli import recipe
-from minidl.models import resnet
 from tests.cli.samples import assert_refused, make_folder, make_table
+from tests.test_models import as_timm_saves
 from tests.training.toys import assert_same, blobs, convnet, passthrough, weights
 
 
@@ -52,14 +52,9 @@ def test_a_damaged_checkpoint_is_not_resumed(tmp_path):
 @pytest.fixture(scope="module")
 def timm_weights():
     """Random ones for 5 classes, by timm's names and in PyTorch's layout."""
-    rng, model = np.random.default_rng(0), md.models.resnet18(5)
-    layers = [layer for layer in model.modules() if hasattr(layer, "weight")]
+    rng, arrays = np.random.default_rng(0), as_timm_saves("resnet18", 5)
     return {"bn1.num_batches_tracked": np.array(7)} | {
-        f"{name}.{kind}": rng.random(t.shape, np.float32)
-        .transpose((3, 2, 0, 1) if t.ndim == 4 else None)
-        .copy()
-        for layer, name in zip(layers, resnet._pytorch_names())
-        for kind, t in layer.state().items()
+        name: rng.random(array.shape, np.float32) for name, array in arrays.items()
     }
 
 
