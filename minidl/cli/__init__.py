@@ -13,9 +13,9 @@ from minidl.terminal import printable
 COMMANDS = {
     "demo": "train a small CNN on the images that come with minidl",
     "train": "train a classifier on a folder of pictures or a pixel table",
-    "predict": "classify pictures with a saved model",
-    "summary": "list a saved model's layers, classes and preprocessing",
-    "explain": "write a web page that follows a picture through a saved model",
+    "predict": "classify pictures with a saved or pretrained model",
+    "summary": "list a model's layers, classes and preprocessing",
+    "explain": "write a web page that follows a picture through a model",
     "bench": "time a ladder of convolution kernels, from naive loops to Winograd",
     "info": "show versions, CPU features, threads and GPU",
 }

@@ -2,20 +2,19 @@
 
 import argparse
 
-from minidl.cli.options import path, positive
+from minidl.cli.options import add_model, open_model, path, positive
 from minidl.explain import write_page
-from minidl.saving import load
 from minidl.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
     add = parser.add_argument
-    add("model", type=path, metavar="MODEL")
     add("image", type=path, metavar="IMAGE")
     add("-o", "--out", type=path, required=True, metavar="PAGE", help="the .html file to write")
     add("--channels", type=positive, default=8, metavar="N", help="of each layer (default: 8)")
 
 
 def run(args: argparse.Namespace) -> None:
-    page = write_page(load(args.model), args.image, args.out, channels=args.channels)
+    page = write_page(open_model(args.model), args.image, args.out, channels=args.channels)
     print(f"Wrote {printable(str(page))}: open it in a browser")

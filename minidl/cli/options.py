@@ -3,7 +3,32 @@
 import argparse
 from pathlib import Path
 
+from minidl.models.registry import READY_MADE, pretrained_names
+from minidl.nn import Module
 from minidl.runtime.devices import DEVICES
+from minidl.saving import load
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    names = ", ".join(pretrained_names())
+    parser.add_argument("model", metavar="MODEL", type=_name, help=f"a file, or one of {names}")
+
+
+def open_model(name: str) -> Module:
+    """The model in that file or, if there is none, the network of that name trained on ImageNet."""
+    offered = pretrained_names()
+    if name in offered and not Path(name).is_file():
+        return READY_MADE[name].build(pretrained=True).eval()
+    if name.isidentifier() and not Path(name).exists():
+        raise FileNotFoundError(
+            f"{name}: No such file, and only {', '.join(offered)} have pretrained weights"
+        )
+    return load(path(name))  # type: ignore[no-any-return]
+
+
+def _name(text: str) -> str:
+    path(text)  # checks it; but as a Path, "./resnet18" would become the network's name
+    return text
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

@@ -7,9 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from minidl.cli.options import add_device, path
+from minidl.cli.options import add_device, add_model, open_model, path
 from minidl.data.batching import UnreadablePictures
-from minidl.saving import load
 from minidl.terminal import format_table, printable
 from minidl.training import Prediction, predict
 from minidl.training.prediction import as_inputs
@@ -18,7 +17,7 @@ Record = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=path, metavar="MODEL")
+    add_model(parser)
     parser.add_argument("images", type=path, nargs="+", metavar="IMAGE_OR_FOLDER")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="with every class's probability")
@@ -27,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    model = load(args.model).to(args.device)
+    model = open_model(args.model).to(args.device)
     pictures, problems = as_inputs(model, args.images), {}
     try:
         result = predict(model, pictures, verbose=True)

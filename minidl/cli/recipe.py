@@ -11,7 +11,7 @@ from minidl import data, models, nn, scales
 from minidl.cli import sources
 from minidl.data.batching import check_readable
 from minidl.data.transforms import RandomResizedCrop
-from minidl.models.registry import READY_MADE
+from minidl.models.registry import READY_MADE, pretrained_names
 from minidl.optim import Adam
 from minidl.runtime import randomness
 from minidl.training.callbacks import Callback
@@ -129,9 +129,8 @@ class Recipe:
             name or (FOR_PHOTOS if pretrained else FROM_SCRATCH),
             pretrained,
         )
-        offered = [name for name, model in READY_MADE.items() if model.has_pretrained_weights]
-        if pretrained and self.name not in offered:
-            raise ValueError(f"only {', '.join(offered)} has pretrained weights, not {self.name}")
+        if pretrained and self.name not in (offered := pretrained_names()):
+            raise ValueError(f"only {', '.join(offered)} have pretrained weights, not {self.name}")
 
     def _build(self, outputs: int, shape: tuple[int, ...]) -> None:
         build = READY_MADE[self.name].build

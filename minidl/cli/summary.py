@@ -3,8 +3,7 @@
 import argparse
 
 from minidl import scales
-from minidl.cli.options import path
-from minidl.saving import load
+from minidl.cli.options import add_model, open_model
 from minidl.terminal import printable
 from minidl.training import summary
 
@@ -12,11 +11,11 @@ MAX_CLASSES = 50  # named in the output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=path, metavar="MODEL")
+    add_model(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    model = load(args.model)
+    model = open_model(args.model)
     if model.input_shape is None:
         raise ValueError(f"{args.model} does not record its input's size: save with like=dataset")
     print(summary(model), end="\n\n")
@@ -29,5 +28,7 @@ def run(args: argparse.Namespace) -> None:
         names = ", ".join(map(printable, model.classes[:MAX_CLASSES] + more))
         print(f"{len(model.classes)} classes: {names}")
     if recipe := model.preprocessing:
-        steps = [f"{recipe.mode}, {recipe.resample} resize to {recipe.size}", *recipe.transform]
+        middle = f" of the middle {recipe.crop:.1%}" if recipe.crop else ""
+        steps = [recipe.mode, f"{recipe.resample} resize{middle} to {recipe.size}"]
+        steps += recipe.transform
         print(f"preprocessing: {', '.join(map(str, steps))}")

@@ -7,11 +7,13 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 
 import minidl as md
 from minidl import data, demo
 from minidl.cli import COMMANDS, main, recipe
 from tests.cli.samples import assert_refused, make_folder, make_table, striped
+from tests.test_models import as_timm_saves
 
 
 def test_train_predict_and_summary_on_a_folder(cli, tmp_path):
@@ -70,9 +72,11 @@ def test_a_seed_repeats_a_run(cli, tmp_path):
     assert a == b != c
 
 
-def test_photos_get_a_head_on_features_computed_once(cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "crop"), [("resnet18", 0.95), ("efficientnet_b0", 0.875)])
+def test_photos_get_a_head_on_features_computed_once(cli, tmp_path, monkeypatch, name, crop):
     make_folder(tmp_path / "photos", count=3, size=(70, 80))
-    monkeypatch.setattr(md.models.resnet, "_load_weights", lambda *_: None)
+    monkeypatch.setattr(md.models.pretrained, "_load", lambda *_: None)
+    choice = [] if name == "resnet18" else ["--model", name]
     forward, images = md.models.Normalize.forward, []
 
     def counting(layer, x):
@@ -80,15 +84,30 @@ def test_photos_get_a_head_on_features_computed_once(cli, tmp_path, monkeypatch)
         return forward(layer, x)
 
     monkeypatch.setattr(md.models.Normalize, "forward", counting)
-    status, out, _ = cli("train photos -o model --size 40 --epochs 3")
+    status, out, _ = cli("train photos -o model --size 40 --epochs 3", *choice)
     assert (status, images.count(40)) == (0, 6)
-    assert "frozen pretrained resnet18" in out
-    _, validation = data.split(
-        data.image_folder("photos", 45, transform=data.transforms.CenterCrop(40))
-    )
+    assert f"frozen pretrained {name}" in out
+    _, validation = data.split(data.image_folder("photos", 40, resample="bicubic", crop=crop))
     with md.use_backend("reference"):
         loss = md.evaluate(md.load("model"), validation).loss
     assert float(out.split("val_loss")[-1].split()[0]) == pytest.approx(loss, abs=2e-4)
+
+
+def test_a_network_is_known_by_name_unless_a_file_has_that_name(cli, tmp_path, monkeypatch):
+    """Offline, with weights under MINIDL_DATA that always answer with class 517."""
+    arrays = as_timm_saves("mobilenet_v2")
+    arrays["classifier.bias"][517] = 100
+    save_file(arrays, tmp_path / "mobilenetv2_100.ra_in1k.safetensors")
+    monkeypatch.setenv("MINIDL_DATA", str(tmp_path))
+    monkeypatch.setattr("pooch.retrieve", lambda url, *_: pytest.fail(f"it downloads {url}"))
+    make_folder(tmp_path / "mobilenet_v2", count=2)  # a folder is no model
+    (record,) = json.loads(cli("predict mobilenet_v2 mobilenet_v2/cat/0.png --json")[1])
+    assert (record["class"], len(record["probabilities"])) == ("crane (machine)", 1000)
+    out = cli("summary mobilenet_v2")[1]
+    assert "1000 classes: tench, goldfish," in out
+    assert "bicubic resize of the middle 87.5% to (224, 224)" in out
+    cli("train mobilenet_v2 -o resnet50 --epochs 1")
+    assert "2 classes: cat, dog" in cli("summary resnet50")[1]
 
 
 def test_without_the_weights_it_names_from_scratch(cli, tmp_path, monkeypatch):
@@ -139,7 +158,10 @@ def test_no_file_is_destroyed(cli, tmp_path, monkeypatch):
         ("train t.csv -o m --lr 1e30", "NaN"),
         ("train t.csv -o m --validation 20", "between 0 and 1"),
         ("train t.csv -o m --model lenet", "layer"),
-        ("train t.csv -o m --model lenet --pretrained", "only resnet18"),
+        (
+            "train t.csv -o m --model lenet --pretrained",
+            "resnet50 have pretrained weights, not lenet",
+        ),
         ("train t.csv -o m --pretrained --from-scratch", "not allowed"),
         ("train oblong.csv -o m", "--size"),
         ("train prices.csv -o m", "1.5"),
@@ -148,6 +170,8 @@ def test_no_file_is_destroyed(cli, tmp_path, monkeypatch):
         ("train parts -o m", "not classes"),
         ("predict t.csv one", "not a safetensors file"),
         ("summary missing", "No such file"),
+        ("predict lenet one", "only efficientnet_b0, mobilenet_v2, resnet18, resnet50 have"),
+        ("summary ./resnet18", "No such file"),
         ("frobnicate", "invalid choice"),
     ],
 )
