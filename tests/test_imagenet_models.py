@@ -8,6 +8,8 @@ from safetensors.numpy import save_file
 import minidl as md
 from minidl import data, demo, explain, nn
 from minidl.data.names import check_spelling
+from minidl.explain import stages
+from minidl.explain.trace import Trace
 from minidl.models import SqueezeExcitation
 from minidl.models.blocks import inverted_residual
 from tests.arrays import assert_close, normal
@@ -150,6 +152,15 @@ def test_squeeze_and_excitation_in_summary_and_explain():
     maps = explain.activations(model, x)
     assert_close(maps["1"], maps["0"] * maps["1.gate.1"], 1e-6)
     assert explain.grad_cam(model, x).values.shape == (7, 8)
+
+
+@md.use_backend("reference")
+def test_the_page_follows_a_channel_through_a_depthwise_convolution():
+    layers = nn.Conv2D(6, 1), nn.Conv2D(6, 3, groups=6), nn.Conv2D(6, 1, groups=2), nn.Flatten()
+    trace = Trace(nn.Sequential(*layers, input_shape=(5, 5, 3)), md.Tensor(picture(1, 5, 5, 3)))
+    _, *columns = stages.describe(trace, channels=3)
+    assert [column["channelwise"] for column in columns] == [False, True, False]
+    assert columns[1]["channels"] == columns[0]["channels"]
 
 
 def test_an_efficientnet_block_trains_on_a_gpu_as_on_the_cpu(cuda):

@@ -47,8 +47,11 @@ class Stage:
         return WORKINGS.get(op_name(self.op))
 
     @property
-    def is_pool(self) -> bool:
-        return bool(self.working and self.op.window and not self.op.has_weights)
+    def is_channelwise(self) -> bool:
+        """Whether each channel comes from the same one of its input, as in a pool or a sum."""
+        if not (self.working and self.op.has_weights):
+            return bool(self.working)
+        return bool(1 < self.op.groups == self.value.shape[2] == _input(self).shape[3])  # depthwise
 
     def cost(self) -> int:
         """How many numbers it takes to explain every position."""
@@ -109,7 +112,11 @@ def _most_active(stage: Stage, count: int) -> Array:
     value = stage.value
     if value.ndim == 1:
         return np.sort(np.argsort(-np.abs(value), kind="stable")[:MOST_UNITS])
-    if stage.is_pool and stage.sources[0].steps[-1] is stage.steps[0].sources[0]:
+    if (
+        stage.is_channelwise
+        and stage.op.window
+        and stage.sources[0].steps[-1] is stage.steps[0].sources[0]
+    ):
         return stage.sources[0].channels  # so that a channel can be followed through it
     if stage.op is None:  # red, green and blue stay in order
         return np.arange(min(value.shape[2], count))
@@ -160,7 +167,7 @@ def _outline(stage: Stage) -> dict[str, Any]:
         "shape": stage.value.shape,
         "zeros": float(np.mean(stage.value == 0)),
         "channels": stage.channels.tolist(),
-        "channelwise": bool(stage.working and not stage.op.has_weights),
+        "channelwise": stage.is_channelwise,
     }
 
 
