@@ -32,7 +32,8 @@ def load(image: Image.Image) -> None:
     image.load()
     if scale and "transparency" in image.info:
         value = (np.array(image.info["transparency"]) * scale).astype(int).tolist()
-        image.info["transparency"] = tuple(value) if image.mode == "RGB" else value
+        if np.max(value) <= 255:  # or it is a grey that a newer Pillow has already scaled
+            image.info["transparency"] = tuple(value) if image.mode == "RGB" else value
 
 
 def upright(image: Image.Image) -> Image.Image:

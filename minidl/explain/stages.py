@@ -18,7 +18,18 @@ Region = tuple[slice, slice]  # rows and columns
 BUDGET = 2_600_000  # exact numbers on a page, of 4 bytes each
 MOST_UNITS = 24  # shown of a layer without rows and columns
 MOST_PIXELS = 320  # along a side of a feature map's picture
-LABELS = {"conv2d": "conv", "max_pool2d": "max pool", "avg_pool2d": "avg pool", "relu": "ReLU"}
+LABELS = {
+    "conv2d": "conv",
+    "max_pool2d": "max pool",
+    "avg_pool2d": "avg pool",
+    "conv_transpose2d": "transposed conv",
+    "upsample2d": "upsample",
+    "leaky_relu": "leaky ReLU",
+    "relu": "ReLU",
+    "relu6": "ReLU6",
+    "silu": "SiLU",
+    "gelu": "GELU",
+}
 
 
 @dataclass(eq=False)

@@ -56,25 +56,35 @@ def col2im(columns: Array, x_shape: Shape, window: Window) -> Array:
     return scatter(patches, x_shape, window)
 
 
-def _matrices(array: Array, groups: int) -> list[Array]:
-    """Groups are independent convolutions side by side: a matrix for each. Most often just 1."""
-    return np.split(array.reshape(-1, array.shape[3]), groups, axis=1)
-
-
 def conv2d(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
-    pairs = zip(np.split(x, groups, axis=3), _matrices(w, groups))
-    y = np.hstack([im2col(part, window) @ filters for part, filters in pairs])
-    y = y.reshape(window.output_shape(x.shape, w.shape[3]))
+    y = _split(im2col(x, window), groups, window.taps) @ _split(w, groups)
+    y = _join(y).reshape(window.output_shape(x.shape, w.shape[3]))
     return y if bias is None else y + bias
 
 
 def conv2d_input_grad(grad: Array, w: Array, x_shape: Shape, window: Window, groups: int) -> Array:
-    part_shape = (*x_shape[:3], w.shape[2])
-    pairs = zip(_matrices(grad, groups), _matrices(w, groups))
-    return np.concatenate([col2im(dy @ filters.T, part_shape, window) for dy, filters in pairs], 3)
+    patch_grads = _split(grad, groups) @ _split(w, groups).mT
+    return col2im(_join(patch_grads, window.taps), x_shape, window)
 
 
 def conv2d_weight_grad(grad: Array, x: Array, window: Window, groups: int) -> Array:
-    pairs = zip(np.split(x, groups, axis=3), _matrices(grad, groups))
-    dw = np.hstack([im2col(part, window).T @ dy for part, dy in pairs])
-    return dw.reshape(*window.size, x.shape[3] // groups, grad.shape[3])
+    dw = _split(im2col(x, window), groups, window.taps).mT @ _split(grad, groups)
+    return _join(dw).reshape(*window.size, x.shape[3] // groups, grad.shape[3])
+
+
+# Groups are independent convolutions side by side, so they make a stack of matrices, which `@`
+# multiplies one by one and `.mT` transposes. With one group, these two only reshape.
+
+
+def _split(array: Array, groups: int, taps: int = 1) -> Array:
+    """From (..., taps * groups * channels) to (groups, rows, taps * channels)."""
+    channels = array.shape[-1] // taps // groups
+    parts = array.reshape(-1, taps, groups, channels).transpose(2, 0, 1, 3)
+    return parts.reshape(*parts.shape[:2], taps * channels)
+
+
+def _join(stack: Array, taps: int = 1) -> Array:
+    """The reverse of `_split`."""
+    groups, rows, width = stack.shape
+    parts = stack.reshape(groups, rows, taps, width // taps).transpose(1, 2, 0, 3)
+    return parts.reshape(rows, groups * width)
