@@ -47,6 +47,10 @@ class Symbol(NDArrayOperatorsMixin):
     def record(self, name: str, operands: Sequence[Any]) -> "Symbol":
         if name == "power" and isinstance(operands[1], int) and operands[1] == 2:
             name, operands = "multiply", (self, self)
+        if name == "log1p":  # log(1 + x), plus what rounding the sum has lost
+            rounded = 1 + self
+            lost = np.where((rounded > 0) & (rounded < 2), (self - (rounded - 1)) / rounded, 0)
+            return np.log(rounded) + lost  # type: ignore[no-any-return]
         if name not in ARITHMETIC + COMPARISONS + LOGIC + FUNCTIONS:
             known = ", ".join(ARITHMETIC + COMPARISONS + LOGIC + FUNCTIONS)
             raise TypeError(f"a formula cannot use np.{name}; it can use {known}")

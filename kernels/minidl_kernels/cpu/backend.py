@@ -15,6 +15,7 @@ from minidl_kernels.cpu.elementwise import (
     pooling,
     reductions,
     resampling,
+    short_rows,
     softmax,
 )
 from minidl_kernels.cpu.elementwise.dropout import dropout
@@ -109,6 +110,8 @@ class Im2colBackend(ReferenceBackend):
         return reductions.reduce_rows(x, (*x.shape[:-1], 1), is_max=True)
 
     def softmax(self, x: Array, axis: int, log: bool = False) -> Array:
+        if log and axis == x.ndim - 1 and short_rows.suits(x):
+            return short_rows.log_softmax(x)
         if x.size < MIN_ELEMENTS or axis == x.ndim - 1:
             return super().softmax(x, axis, log)
         return softmax.forward(x, axis, log)

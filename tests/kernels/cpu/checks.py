@@ -104,6 +104,8 @@ def check_formulas(draw, rows, columns):
     for axes in (0,), (1,), (0, 1):
         agree(cpu.sum(abs(x), axes), REFERENCE.sum(*wide(abs(x)), axes))
     np.testing.assert_array_equal(cpu.max(x, (1,)), x.max(1, keepdims=True))
+    scores = draw(8192 + rows, columns % 31 + 2)  # enough short rows for the kernel
+    agree(cpu.log_softmax(scores), REFERENCE.log_softmax(*wide(scores)))
     key = np.uint64([2**62 + 1])
     np.testing.assert_array_equal(cpu.dropout(x, 0.3, key), REFERENCE.dropout(x, 0.3, key))
 

@@ -135,7 +135,9 @@ def test_formulas_and_sums(columns, size, side):
         checks.check_formulas(draw, size // columns + 1, columns)
 
 
-@pytest.mark.parametrize("function", [np.exp, np.log, np.tanh, np.sign, checks.Sigmoid.forward])
+@pytest.mark.parametrize(
+    "function", [np.exp, np.log, np.log1p, np.tanh, np.sign, checks.Sigmoid.forward]
+)
 def test_compiled_functions_are_accurate_everywhere(function):
     sizes = np.geomspace(1e-30, 1e30, 6000)
     special = [0, np.inf, -np.inf, np.nan, 88.7, 88.8]
