@@ -16,11 +16,12 @@ from minidl.ops.batch_norm import batch_norm
 from minidl.ops.conv_transpose import conv_transpose2d
 from minidl.ops.convolution import conv2d
 from minidl.ops.dense import dense
+from minidl.ops.distances import mae, mse
 from minidl.ops.dropout import dropout
 from minidl.ops.function import Function
 from minidl.ops.im2col import col2im, im2col
 from minidl.ops.layer_norm import group_norm, layer_norm
-from minidl.ops.losses import binary_cross_entropy, cross_entropy, mae, mse
+from minidl.ops.losses import binary_cross_entropy, cross_entropy
 from minidl.ops.modern_activations import gelu, hard_sigmoid, hard_swish, leaky_relu, relu6, silu
 from minidl.ops.pooling import avg_pool2d, max_pool2d
 from minidl.ops.resampling import upsample2d

@@ -9,7 +9,9 @@ from minidl.core.tensor import Tensor
 from minidl.data import Dataset
 from minidl.nn import Module, observe
 from minidl.ops.activations import sigmoid
-from minidl.ops.losses import are_distributions, binary_cross_entropy, cross_entropy, mse
+from minidl.ops.distances import mse
+from minidl.ops.labels import are_distributions
+from minidl.ops.losses import binary_cross_entropy, cross_entropy
 from minidl.ops.probabilities import probability_function
 from minidl.ops.softmax import softmax
 from minidl_kernels import Array

@@ -75,6 +75,16 @@ def assert_same_as_plain(script, **options):
         (md.cross_entropy, np.eye(3)[LABELS]),
         (md.binary_cross_entropy, np.eye(3, dtype=int)[LABELS]),
         (md.mse, normal(6, 3)),
+        (
+            functools.partial(
+                md.cross_entropy, weight=[1, 2, 4], label_smoothing=0.1, ignore_index=9
+            ),
+            np.array([0, 1, 9, 9, 2, 1]),
+        ),
+        (
+            functools.partial(md.binary_cross_entropy, pos_weight=3, ignore_index=9),
+            np.array([[0, 1, 9], [1, 0, 0], [9, 9, 9]])[LABELS],
+        ),
         (lambda z, y: md.cross_entropy(z[np.array([0, 0, 5, 1, 2, 3])] * [1, 2, 3], y), LABELS),
     ],
 )

@@ -1,37 +1,47 @@
-"""Losses. Each gives one number: the mean over the batch."""
+"""Losses for classification: the cross-entropy of a softmax, and that of a sigmoid."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from minidl.core.graph import Gradients, Op
-from minidl.core.tensor import Tensor, apply, as_tensor, to_same_device
+from minidl.checks import check_finite
+from minidl.core.graph import Gradients
+from minidl.core.tensor import Tensor, as_tensor
 from minidl.errors import ShapeError
 from minidl.ops.activations import Sigmoid
-from minidl.ops.host import FromHost, HostCall
+from minidl.ops.labels import as_labels, class_weights, from_binary, from_numbers, from_rows
 from minidl.ops.logits import OnLogits, apply_loss, logits_of
 from minidl.runtime.purity import pure
-from minidl_kernels import Array, Shape
+from minidl_kernels import Array
+
+REDUCTIONS = "mean", "sum", "none"
 
 
-class CrossEntropy(OnLogits):
+class Entropy(OnLogits):
+    """What both losses know of their labels: see `labels.Targets`."""
+
+    def __init__(self, total: Any, count: Any, reduction: str) -> None:
+        if reduction not in REDUCTIONS:
+            raise ValueError(f"reduction must be one of {REDUCTIONS}, not {reduction!r:.60}")
+        self.total, self.reduces = total, reduction != "none"
+        self.count = count if reduction == "mean" else 1
+        self.count = self.count + (self.count == 0)  # if all is ignored, the mean is 0 and not NaN
+
+
+class CrossEntropy(Entropy):
     """-sum(targets * log(softmax(logits)))"""
-
-    def __init__(self, one_hot: bool) -> None:
-        self.one_hot = one_hot
 
     def forward(self, logits: Array, targets: Array) -> Array:
         self.log_p, self.targets = self.backend.log_softmax(logits), targets
-        self.rows = logits.size // logits.shape[-1]
-        return _mean(
-            self, self.backend.map(_negative_log_likelihood, self.log_p, targets), self.rows
-        )
+        terms = self.backend.map(_log_likelihood, self.log_p, targets)
+        summed = terms.sum() if self.reduces else self.backend.sum(terms, (terms.ndim - 1,))[..., 0]
+        return self.backend.xp.asarray(summed / -self.count)  # type: ignore[no-any-return]
 
     def backward(self, grad: Array) -> Gradients:
-        log_p, targets, scale = self.log_p, self.targets, self.backend.xp.asarray(grad / self.rows)
-        # Rounded probabilities do not quite sum to 1.
-        total = 1.0 if self.one_hot else self.backend.sum(targets, (targets.ndim - 1,))
+        log_p, targets, total = self.log_p, self.targets, self.total
+        scale = self.backend.xp.asarray(grad / self.count) if self.reduces else grad[..., None]
+        if total is None:
+            total = self.backend.sum(targets, (targets.ndim - 1,))
         return [
             self.backend.map(_logits_grad, log_p, targets, total, scale),
             self.backend.map(_labels_grad, log_p, scale) if self.needs_grad[1] else None,
@@ -41,12 +51,16 @@ class CrossEntropy(OnLogits):
         ]
 
 
-def _negative_log_likelihood(log_p: Any, target: Any) -> Any:
-    return np.where(target == 0, 0 * np.maximum(log_p, -1), -target * log_p)  # 0 * -inf is 0 here
+def _log_likelihood(log_p: Any, target: Any) -> Any:
+    return target * np.where(target == 0, np.maximum(log_p, -1), log_p)  # 0 * -inf is 0 here
 
 
 def _logits_grad(log_p: Any, target: Any, total: Any, scale: Any) -> Any:
     return (np.exp(log_p) * total - target) * scale
+
+
+def _labels_grad(log_p: Any, scale: Any) -> Any:
+    return -log_p * scale
 
 
 def _probabilities_grad(log_p: Any, target: Any, scale: Any) -> Any:
@@ -54,163 +68,136 @@ def _probabilities_grad(log_p: Any, target: Any, scale: Any) -> Any:
     return np.where(target == 0, 0, -target * np.exp(-log_p) * scale)
 
 
-class BinaryCrossEntropy(OnLogits):
-    """-t log(p) - (1 - t) log(1 - p) with p = sigmoid(logit), arranged so as not to overflow."""
+class BinaryCrossEntropy(Entropy):
+    """-w t log(p) - (1 - t) log(1 - p) with p = sigmoid(logit), arranged so as not to overflow.
+
+    Here `total` is t + (1 - t), which is 0 for an ignored label.
+    """
+
+    def __init__(self, total: Any, count: Any, reduction: str, weight: Tensor | None = None):
+        super().__init__(total, count, reduction)
+        self.weight = 1.0 if weight is None else weight.array
 
     def forward(self, logits: Array, targets: Array) -> Array:
-        self.logits, self.targets = logits, targets
-        terms = np.maximum(logits, 0) - logits * targets + np.log1p(np.exp(-abs(logits)))
-        return _mean(self, terms, logits.size)
+        self.operands = logits, targets, self.total, self.weight
+        terms = self.backend.map(_binary_entropy, *self.operands)
+        return self.backend.xp.asarray(terms.sum() / self.count) if self.reduces else terms
 
     def backward(self, grad: Array) -> Gradients:
-        scale = self.backend.xp.asarray(grad / self.logits.size)
-        operands = self.logits, self.targets, scale
+        operands = *self.operands, self.backend.xp.asarray(grad / self.count)
         return [
             self.backend.map(_binary_logits_grad, *operands),
-            self.backend.map(_labels_grad, self.logits, scale) if self.needs_grad[1] else None,
+            self.backend.map(_binary_labels_grad, *operands) if self.needs_grad[1] else None,
             self.backend.map(_binary_probabilities_grad, *operands)
             if self.probabilities_need_grad()
             else None,
         ]
 
 
-def _binary_logits_grad(logit: Any, target: Any, scale: Any) -> Any:
-    return (Sigmoid.forward(logit) - target) * scale
+def _binary_entropy(logit: Any, target: Any, total: Any, weight: Any) -> Any:
+    yes, both = weight * target, total + (weight - 1) * target
+    return both * np.maximum(logit, 0) - logit * yes + both * np.log1p(np.exp(-abs(logit)))
 
 
-def _binary_probabilities_grad(logit: Any, target: Any, scale: Any) -> Any:
-    yes, no = np.log(Sigmoid.forward(logit)), np.log(Sigmoid.forward(-logit))
-    return _probabilities_grad(yes, target, scale) - _probabilities_grad(no, 1 - target, scale)
+def _binary_logits_grad(logit: Any, target: Any, total: Any, weight: Any, scale: Any) -> Any:
+    return (Sigmoid.forward(logit) * (total + (weight - 1) * target) - weight * target) * scale
 
 
-def _labels_grad(score: Any, scale: Any) -> Any:
-    return -score * scale
+def _binary_labels_grad(logit: Any, target: Any, total: Any, weight: Any, scale: Any) -> Any:
+    minus_log_p = np.maximum(-logit, 0) + np.log1p(np.exp(-abs(logit)))
+    return ((weight - 1) * minus_log_p - logit) * scale
 
 
-def _mean(op: Op, terms: Array, count: int) -> Array:
-    mean: Array = op.backend.xp.asarray(terms.sum() / count)
-    return mean
+def _binary_probabilities_grad(logit: Any, target: Any, total: Any, weight: Any, scale: Any) -> Any:
+    yes = _probabilities_grad(np.log(Sigmoid.forward(logit)), weight * target, scale)
+    return yes - _probabilities_grad(np.log(Sigmoid.forward(-logit)), total - target, scale)
 
 
 @pure
-def cross_entropy(scores: Any, labels: Any) -> Tensor:
-    """`scores` are logits, or the output of `softmax`. Labels are class numbers or one-hot rows."""
-    scores, given = _check_arguments(scores, labels)
-    logits = logits_of(scores, "softmax")
-    if not logits.shape or logits.shape[-1] < 2:
+def cross_entropy(
+    scores: Any,
+    labels: Any,
+    *,
+    weight: Any = None,
+    label_smoothing: float = 0,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """`scores` are logits, or the output of `softmax`. Labels are class numbers or one-hot rows.
+
+    `weight` has a factor for each class. `label_smoothing` spreads that share of each label over
+    all classes. Labels equal to `ignore_index` count for nothing.
+    """
+    scores = _check_order(as_batch(scores), labels)
+    logits, given = logits_of(scores, "softmax"), as_labels(labels)
+    if not logits.shape or (classes := logits.shape[-1]) < 2:
         raise ShapeError(
             f"cross_entropy needs a score for each of several classes, got shape {logits.shape}; "
             "for a single output use binary_cross_entropy"
         )
+    if not 0 <= (spread := check_finite(label_smoothing, "label_smoothing")) <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {spread}")
+    if weight is not None and (weight := class_weights(weight, logits, "weight")).shape != (
+        classes,
+    ):
+        raise ShapeError(
+            f"{classes} classes need a weight of shape {(classes,)}, not {weight.shape}"
+        )
     if given.shape != logits.shape:
-        return apply_loss(CrossEntropy(True), scores, logits, _one_hot_targets(given, logits))
-    apply(HostCall(_check_rows, given))
-    return apply_loss(CrossEntropy(False), scores, logits, _targets(labels, logits))
+        targets, total, count = from_numbers(given, logits, ignore_index, weight, spread)
+    elif ignore_index is None:
+        targets, total, count = from_rows(labels, logits, weight, spread)
+    else:
+        raise ValueError("ignore_index needs class numbers as labels, not one-hot rows")
+    return apply_loss(CrossEntropy(total, count, reduction), scores, logits, targets)
 
 
 @pure
-def binary_cross_entropy(scores: Any, labels: Any) -> Tensor:
-    """`scores` are logits, or the output of `sigmoid`. Labels are 0, 1 or in between."""
-    scores, given = _check_arguments(scores, labels)
+def binary_cross_entropy(
+    scores: Any,
+    labels: Any,
+    *,
+    pos_weight: Any = None,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """`scores` are logits, or the output of `sigmoid`. Labels are 0, 1 or in between.
+
+    `pos_weight` multiplies the loss of the 1s: one number, or one for each output. Labels equal to
+    `ignore_index` count for nothing.
+    """
+    scores = _check_order(as_batch(scores), labels)
     logits = logits_of(scores, "sigmoid")
-    _check_same_shape(logits.shape, given.shape)
-    apply(HostCall(_check_between, given))
-    targets = _targets(labels, logits).reshape(logits.shape)
-    return apply_loss(BinaryCrossEntropy(), scores, logits, targets)
+    targets, kept, count = from_binary(labels, logits, ignore_index)
+    if pos_weight is not None:
+        pos_weight = class_weights(pos_weight, logits, "pos_weight")
+        pairs = zip(reversed(pos_weight.shape), reversed(logits.shape))
+        if pos_weight.ndim > logits.ndim or any(n not in (1, wanted) for n, wanted in pairs):
+            raise ShapeError(f"pos_weight {pos_weight.shape} does not fit scores {logits.shape}")
+    op = BinaryCrossEntropy(kept, count, reduction, pos_weight)
+    return apply_loss(op, scores, logits, targets)
 
 
 @pure
-def one_vs_rest_loss(scores: Tensor, labels: Tensor) -> Tensor:
+def one_vs_rest_loss(scores: Tensor, labels: Tensor, *, ignore_index: int | None = None) -> Tensor:
     """Binary cross-entropy for a sigmoid for each class, where the labels are class numbers."""
     logits = logits_of(scores, "sigmoid")
-    return apply_loss(BinaryCrossEntropy(), scores, logits, _one_hot_targets(labels, logits))
+    targets, kept, count = from_numbers(labels, logits, ignore_index)
+    op = BinaryCrossEntropy(kept, count * logits.shape[-1], "mean")
+    return apply_loss(op, scores, logits, targets)
 
 
-@pure
-def mse(a: Any, b: Any) -> Tensor:
-    """The mean squared difference."""
-    return (_difference(a, b) ** 2).mean()
-
-
-@pure
-def mae(a: Any, b: Any) -> Tensor:
-    """The mean absolute difference."""
-    return abs(_difference(a, b)).mean()
-
-
-def _difference(a: Any, b: Any) -> Tensor:
-    a, b = to_same_device(_batch(as_tensor(a, like=b)), b)
-    _check_same_shape(a.shape, b.shape)
-    return a - b.reshape(a.shape)  # type: ignore[no-any-return]
-
-
-def are_distributions(rows: Array) -> Array:
-    """For each row, whether it is probabilities that sum to 1, give or take their rounding."""
-    return (rows >= 0).all(-1) & (abs(rows.sum(-1) - 1) < 0.05)  # type: ignore[no-any-return]
-
-
-def _check_rows(labels: Array) -> None:
-    wrong = ~are_distributions(labels)
-    if wrong.any():
-        row = np.argmax(wrong)
-        raise ValueError(f"row {row} of the labels is not one-hot, nor probabilities that sum to 1")
-
-
-def _check_between(labels: Array) -> None:
-    wrong = ~((labels >= 0) & (labels <= 1))
-    if wrong.any():
-        raise ValueError(f"label {labels[wrong][0]} is not between 0 and 1; there are two classes")
-
-
-def _check_same_shape(a: Shape, b: Shape) -> None:
-    """A column matches a vector. Broadcasting them would compare everything with everything."""
-    if a != b and a != (*b, 1) and b != (*a, 1):
-        raise ShapeError(f"predictions of shape {a} do not match targets of shape {b}")
-
-
-def _batch(scores: Any) -> Tensor:
+def as_batch(scores: Any) -> Tensor:
     batch = as_tensor(scores)
     if 0 in batch.shape:
         raise ShapeError(f"there is no mean loss of an empty batch, shape {batch.shape}")
     return batch
 
 
-def _check_arguments(scores: Any, labels: Any) -> tuple[Tensor, Tensor | Array]:
+def _check_order(scores: Tensor, labels: Any) -> Tensor:
     """Keras takes the labels first, and that order would give a plausible number here too."""
-    scores = _batch(scores)
     predicted = isinstance(labels, Tensor) and labels.probabilities
     plain = not (scores.probabilities or scores.requires_grad)
     if predicted and plain and scores.numpy().any() and np.isin(scores.numpy(), (0, 1)).all():
         raise ValueError("the arguments are swapped: give the scores, then the labels")
-    return scores, labels if isinstance(labels, Tensor) else _numbers(labels)
-
-
-def _numbers(labels: Any) -> Array:
-    given = np.asarray(labels)
-    if given.dtype.kind not in "biuf":
-        raise TypeError(f"labels must be numbers, not values of type {given.dtype}")
-    return given
-
-
-def _targets(labels: Any, scores: Tensor) -> Tensor:
-    """Labels may stay on the host, where checking them makes no device wait."""
-    return as_tensor(labels, like=scores).to(scores.device)
-
-
-def _one_hot_targets(labels: Tensor | Array, logits: Tensor) -> Tensor:
-    shape = logits.shape
-    if labels.shape not in (shape[:-1], (*shape[:-1], 1)):
-        raise ShapeError(f"scores {shape} need labels of shape {shape[:-1]}, got {labels.shape}")
-    dtype = logits.dtype if logits.dtype.kind == "f" else np.float32
-    encode = partial(_one_hot, shape=shape)
-    return apply(FromHost(encode, shape, dtype, logits.device, labels))
-
-
-def _one_hot(labels: Array, shape: Shape) -> Array:
-    rows = labels.reshape(*shape[:-1], 1) == np.arange(shape[-1])
-    if np.count_nonzero(rows) != labels.size:
-        label = labels.reshape(-1)[np.argmin(rows.any(-1))]
-        raise ValueError(
-            f"label {label} is not one of the {shape[-1]} classes, 0 to {shape[-1] - 1}"
-        )
-    return rows  # type: ignore[no-any-return]
+    return scores

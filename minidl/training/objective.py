@@ -8,7 +8,8 @@ import numpy as np
 from minidl.core import hooks
 from minidl.core.graph import Op
 from minidl.core.tensor import Tensor
-from minidl.ops.losses import binary_cross_entropy, cross_entropy, mse, one_vs_rest_loss
+from minidl.ops.distances import mse
+from minidl.ops.losses import binary_cross_entropy, cross_entropy, one_vs_rest_loss
 from minidl.ops.probabilities import probability_function
 from minidl.tasks import ONE_CLASS, Loss, class_count, last_function, one_per_output, width
 from minidl_kernels import Array
