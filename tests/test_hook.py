@@ -71,7 +71,7 @@ def files_with(pattern, *places):
 
 def test_what_a_student_reads_knows_nothing_of_the_hooks_users():
     words = "accel|fusion|fused|replay|captur|explain|deferred"
-    assert not files_with(words, "core/*.py", "ops/*.py", "optim.py")
+    assert not files_with(words, "core/*.py", "ops/*.py", "optim/*.py")
 
 
 def test_references_are_counted_in_one_place():

@@ -16,6 +16,8 @@ OPTIMIZERS = [
     ("SGD", {"lr": 0.05, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1}, {}),
     ("Adam", {}, {}),
     ("Adam", {"lr": 0.05, "betas": (0.8, 0.9), "eps": 1e-2, "weight_decay": 0.1}, {}),
+    ("AdamW", {}, {}),
+    ("AdamW", {"lr": 0.05, "betas": (0.8, 0.9), "eps": 1e-2, "weight_decay": 0.5}, {}),
     ("RMSprop", {}, {"lr": 1e-3, "alpha": 0.9, "eps": 1e-7}),
     ("RMSprop", {"lr": 0.01, "eps": 1e-2}, {"alpha": 0.9}),
     ("Rprop", {}, {"lr": 0.1}),

@@ -12,7 +12,7 @@ from minidl.ops.batch_norm import BatchNorm, input_grad, normalized, summands
 from minidl.ops.convolution import Conv2d
 from minidl.ops.dense import Dense
 from minidl.ops.pooling import MaxPool2d
-from minidl.optim import Step
+from minidl.optim.base import Step
 from minidl_kernels import Array, Formula
 
 

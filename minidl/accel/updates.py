@@ -11,7 +11,7 @@ from minidl.core.graph import Op
 from minidl.core.tensor import Tensor, apply
 from minidl.ops.dense import Dense
 from minidl.ops.host import FromHost
-from minidl.optim import Optimizer, Step
+from minidl.optim.base import Optimizer, Step
 from minidl.runtime.storage import Deferred
 from minidl_kernels import Array, Backend, Update
 

@@ -11,7 +11,7 @@ from minidl.core import hooks
 from minidl.core.graph import Op
 from minidl.core.tensor import Tensor
 from minidl.nn import Module, observe
-from minidl.optim import Optimizer, Step
+from minidl.optim.base import Optimizer, Step
 from minidl.runtime.watching import Access, Watcher, watched_by
 
 
