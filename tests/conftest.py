@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import minidl as md
 from minidl.cli import main
+from minidl_kernels.cuda.runtime import graphs
 from tests.kernels.cuda import devices
 
 pytest_plugins = ["tests.stages"]
@@ -63,6 +64,14 @@ def emulated():
 def gpu():
     """The CUDA back end on a real GPU. With none the test is skipped, in CI too."""
     return devices.real_backend()
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Has an item for each launch of a captured graph."""
+    launched, launch = [], graphs.CudaGraph.launch
+    monkeypatch.setattr(graphs.CudaGraph, "launch", lambda graph: launched.append(launch(graph)))
+    return launched
 
 
 def on(*names):

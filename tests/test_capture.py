@@ -366,13 +366,6 @@ def test_on_the_cpu_it_is_the_plain_function():
 PAIR = normal(22, 5, 5, 2), np.arange(22) % 3
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    launched, launch = [], graphs.CudaGraph.launch
-    monkeypatch.setattr(graphs.CudaGraph, "launch", lambda graph: launched.append(launch(graph)))
-    return launched
-
-
 def fitted(model, **options):
     history = md.fit(model, PAIR, validation=PAIR, epochs=3, batch_size=6, **options)
     tensors = [tensor.numpy() for tensor in model.state().values()]

@@ -62,6 +62,7 @@ class Checkpoint:
             "first_trainable": self.first_trainable,
             "lr": optimizer.lr,
             "optimizer_steps": optimizer.steps,
+            "optimizer_weights": self._weight_names(),
         }
         write_file(self.path, arrays, info)
 
@@ -74,6 +75,8 @@ class Checkpoint:
         np.random.default_rng().bit_generator.state = saved["random"]
         steps = [abs(int(count)) for count in saved["optimizer_steps"]]
         state = self._optimizer_state(arrays, steps)
+        if saved.get("optimizer_weights") not in (None, self._weight_names()):
+            raise ValueError("its optimizer had the weights in another order, or other groups")
         # A rate other than the one that the run began with is meant; otherwise carry on.
         lr = float(saved["lr"]) if self.first_lr == saved["first_lr"] else self.first_lr
         if self.first_trainable != saved.get("first_trainable", self.first_trainable):
@@ -111,6 +114,11 @@ class Checkpoint:
             tensors = [Tensor(slots[str(n)], dtype=weight.dtype) for n in range(len(slots))]
             state.append(dict(zip(optimizer.initial_state, tensors)))
         return state
+
+    def _weight_names(self) -> list[str | None]:
+        """The optimizer's state goes by position, which grouping the weights changes."""
+        names = {id(weight): name for name, weight in self.run.model.named_parameters().items()}
+        return [names.get(id(weight)) for weight in self.run.optimizer.params]
 
     def _callbacks(self) -> dict[str, Any]:
         """By class and rank within it, so that adding another kind on resuming does no harm."""

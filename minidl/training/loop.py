@@ -25,7 +25,7 @@ from minidl.training.history import History
 from minidl.training.metrics import RunningMetrics
 from minidl.training.preparation import check_optimizer, prepare
 from minidl.training.recovery import Snapshot
-from minidl.training.schedules import Schedule, has_run_out
+from minidl.training.schedules import Schedule, check_schedule, has_run_out
 from minidl.training.step import TrainStep, forget_gradients
 
 Batch = tuple[Tensor, Tensor]
@@ -46,6 +46,7 @@ def fit(
     shuffle: bool = True,
     steps_per_epoch: int | None = None,
     schedule: Schedule | None = None,
+    clip_norm: float | None = None,
     patience: int | None = None,
     callbacks: Sequence[Callback | Callable[[Run], object]] = (),
     checkpoint: str | os.PathLike[str] | None = None,
@@ -55,8 +56,9 @@ def fit(
 ) -> History:
     """Train `model` in place. The defaults are Adam, and the loss that suits outputs and labels.
 
-    `patience` turns on early stopping. `checkpoint` is a file written after each epoch, from which
-    `resume=True` carries on exactly. Ctrl-C ends the run and keeps the model trained so far.
+    `clip_norm` limits the length of each step's gradient. `patience` turns on early stopping.
+    `checkpoint` is a file written after each epoch, from which `resume=True` carries on exactly.
+    Ctrl-C ends the run and keeps the model trained so far.
     On a GPU, `capture` replays each step as a graph; by default, if all its parts are minidl's own.
     """
     epochs, batch_size = check_int(epochs, "epochs"), check_int(batch_size, "batch_size")
@@ -71,8 +73,12 @@ def fit(
         raise ValueError("resume=True needs the checkpoint file to resume from")
     setup = prepare(model, train, validation, loss)
     run = Run(model, check_optimizer(optimizer, model), hooks, History(), randomness.new_key())
-    step, parts = TrainStep(run, setup.objective, capture), (setup.train, setup.validation)
-    loop = _Loop(run, step, *parts, batch_size, shuffle, steps_per_epoch, verbose)
+    if schedule:
+        check_schedule(schedule, run.optimizer, epochs)
+    step = TrainStep(run, setup.objective, clip_norm, capture)
+    loop = _Loop(
+        run, step, setup.train, setup.validation, batch_size, shuffle, steps_per_epoch, verbose
+    )
     if checkpoint is not None:
         loop.checkpoint = Checkpoint(checkpoint, run, loop.settings())
         loop.checkpoint.open(resume)

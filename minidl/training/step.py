@@ -7,6 +7,7 @@ from minidl.accel.capturing import Captured
 from minidl.accel.capturing.automatic import CapturedIfPure
 from minidl.core import graph
 from minidl.core.tensor import Tensor
+from minidl.optim.clipping import check_max_norm, clip_grad_norm
 from minidl.runtime.purity import is_pure
 from minidl.training.callbacks import Callback, Run
 from minidl.training.objective import Objective
@@ -16,11 +17,15 @@ Check = Callable[[Run, Objective, Tensor, Tensor], None]
 
 
 class TrainStep:
-    def __init__(self, run: Run, objective: Objective, capture: bool | None) -> None:
+    def __init__(
+        self, run: Run, objective: Objective, clip_norm: float | None, capture: bool | None
+    ) -> None:
+        if clip_norm is not None:
+            check_max_norm(clip_norm, "clip_norm")
         self.run, self.objective, self.parts = run, objective, (run.model, run.optimizer)
         self.weights = [*run.model.parameters(), *run.optimizer.params]
         # Not a method, which would close a cycle and keep a graph's memory after `fit` returns.
-        self.plain = partial(_train_step, run, objective, self.weights, [_check_reached])
+        self.plain = partial(_train_step, run, objective, clip_norm, self.weights, [_check_reached])
         self.fast: Callable[[Tensor, Tensor], Outcome] = self.plain
         if capture and any(map(_looks_at_gradients, run.callbacks)):
             raise ValueError("capture=True leaves no moment for a callback's after_backward")
@@ -37,7 +42,13 @@ class TrainStep:
 
 
 def _train_step(
-    run: Run, objective: Objective, weights: list[Tensor], once: list[Check], x: Tensor, y: Tensor
+    run: Run,
+    objective: Objective,
+    clip_norm: float | None,
+    weights: list[Tensor],
+    once: list[Check],
+    x: Tensor,
+    y: Tensor,
 ) -> Outcome:
     try:
         output = run.model(x)
@@ -47,6 +58,8 @@ def _train_step(
             hook.after_backward(run)
         while once:
             once.pop()(run, objective, x, y)
+        if clip_norm is not None:
+            clip_grad_norm(run.optimizer.params, clip_norm)
         run.optimizer.step()
     finally:
         forget_gradients(weights)
