@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from minidl.arity import check_one_input
 from minidl.core.tensor import Tensor
 from minidl.data import batches
 from minidl.data.preprocessing import pixel_range
@@ -15,6 +16,7 @@ from minidl_kernels import Array
 
 def in_batches(model: Module, inputs: Any, size: int | None = None) -> Iterator[Tensor]:
     """Anything that `predict` takes, or one image of any size. By default, all in one batch."""
+    check_one_input(model)
     if isinstance(inputs, Tensor | np.ndarray) and inputs.ndim == 3:
         is_image = len(model.input_shape or inputs.shape) == 3
         inputs = np.asarray(inputs)[None] if is_image else inputs

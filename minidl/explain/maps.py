@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from minidl.arity import check_one_input
 from minidl.checks import check_int
 from minidl.core.tensor import Tensor
 from minidl.data.preprocessing import pixel_range
@@ -137,6 +138,7 @@ def excite(
 
 
 def picture_shape(model: Module, given: Sequence[int] | None) -> tuple[int, ...]:
+    check_one_input(model)
     shape = model.input_shape if given is None else given
     if shape is None or len(shape) != 3:
         raise ValueError(f"pass input_shape=(height, width, channels); it cannot be {shape}")
