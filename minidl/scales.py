@@ -1,7 +1,9 @@
 """The range and size of a model's inputs. Pictures on another scale give confident nonsense."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from minidl import models
 from minidl.data import ArrayDataset, Dataset, Preprocessing
 from minidl.data.preprocessing import normalize_steps, pixel_range
 from minidl.nn import Module
+from minidl.nn.module import per_input
 from minidl_kernels import Array, Shape
 
 Range = tuple[float, float]
@@ -22,8 +25,13 @@ class InputSpec(NamedTuple):
     """What inputs should be like. None stands for "not known"."""
 
     preprocessing: Preprocessing | None
-    range: Range | None
-    shape: Shape | None
+    range: Any  # with several inputs, these two have an item for each
+    shape: Any
+
+    def by_input(self, dataset: Dataset) -> Iterator[tuple["InputSpec", Dataset]]:
+        """The checks below take one input at a time."""
+        pairs = zip(cycle(per_input(self.range)), cycle(per_input(self.shape)))
+        return zip((InputSpec(self.preprocessing, *pair) for pair in pairs), dataset.inputs)
 
 
 def expected_by(model: Module) -> InputSpec:
@@ -34,8 +42,9 @@ def expected_by(model: Module) -> InputSpec:
 
 
 def expected_after(dataset: Dataset) -> InputSpec:
-    values = dataset.x if isinstance(dataset, ArrayDataset) else _some_values(dataset)
-    return InputSpec(dataset.preprocessing, _range(values), dataset.shape)
+    values = (d.x if isinstance(d, ArrayDataset) else _some_values(d) for d in dataset.inputs)
+    spans = tuple(map(_range, values))
+    return InputSpec(dataset.preprocessing, spans if len(spans) > 1 else spans[0], dataset.shape)
 
 
 def range_of(preprocessing: Preprocessing) -> Range:
@@ -50,8 +59,10 @@ def as_text(span: Range) -> str:
 
 
 def could_have_made(preprocessing: Preprocessing, dataset: Dataset) -> bool:
-    return preprocessing.shape == dataset.shape and not _other_scale(
-        range_of(preprocessing), _some_values(dataset), dataset.shape
+    return all(
+        preprocessing.shape == part.shape
+        and not _other_scale(range_of(preprocessing), _some_values(part), part.shape)
+        for part in dataset.inputs
     )
 
 
@@ -139,7 +150,7 @@ def _some_values(dataset: Dataset) -> Array:
         return dataset.x[:: len(dataset) // SAMPLES or 1]
     if dataset.preprocessing:
         return _grey_levels(dataset.preprocessing)
-    return dataset.subset(slice(None, None, len(dataset) // 8 or 1)).arrays()[0]
+    return np.asarray(dataset.subset(slice(None, None, len(dataset) // 8 or 1)).arrays()[0])
 
 
 def _grey_levels(preprocessing: Preprocessing) -> Array:

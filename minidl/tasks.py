@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from minidl.arity import check_input_count
 from minidl.core.tensor import Tensor
 from minidl.data import Dataset
 from minidl.nn import Module, observe
@@ -37,15 +38,17 @@ def trial_output(model: Module, dataset: Dataset) -> Tensor:
     """The output for one sample. Getting it builds any layer that has no weights yet."""
     if not len(dataset):
         raise ValueError("the dataset has no samples")
-    x = Tensor(dataset[0][0][None], device=model.device)
-    x.preprocessing = dataset.preprocessing  # as a batch has it, for a pretrained model to read
+    check_input_count(model, len(dataset.inputs))
+    inputs = [Tensor(part[0][0][None], device=model.device) for part in dataset.inputs]
+    for x, part in zip(inputs, dataset.inputs):
+        x.preprocessing = part.preprocessing  # as a batch has it, for a pretrained model to read
     with model.evaluating(), observe(None):
-        return run_model(model, x)
+        return run_model(model, *inputs)
 
 
-def run_model(model: Module, x: Tensor) -> Tensor:
-    output = model(x)
-    if not isinstance(output, Tensor) or output.shape[:1] != x.shape[:1]:
+def run_model(model: Module, *inputs: Tensor) -> Tensor:
+    output = model(*inputs)
+    if not isinstance(output, Tensor) or output.shape[:1] != inputs[0].shape[:1]:
         raise TypeError("the model must return one tensor, with a row for each sample")
     return output
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,8 @@ class Batches:
 
     `augment` follows `shuffle` unless given. Each pass has its own order and augmentation, which
     derive from `seed`, or without one from `minidl.seed`. The last batch may be smaller.
-    Only `x` moves to `device`: the losses check labels on the CPU.
+    Only `x` moves to `device`: the losses check labels on the CPU. With several inputs, `x`
+    is a tuple.
     """
 
     def __init__(
@@ -50,28 +52,32 @@ class Batches:
     def __repr__(self) -> str:
         return f"<{len(self)} batches of up to {self.batch_size} from {self.dataset!r}>"
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[tuple[Any, Tensor]]:
         key = 0
         if self.shuffle or self.augment:
             key = int(self.keys.integers(2**63)) if self.keys else randomness.new_key()
         return self._pass(key)
 
-    def _pass(self, key: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def _pass(self, key: int) -> Iterator[tuple[Any, Tensor]]:
         dataset, size, count = self.dataset, self.batch_size, len(self.dataset)
         order = np.random.default_rng(key).permutation(count) if self.shuffle else np.arange(count)
         groups = [order[start : start + size] for start in range(0, count, size)]
-        inputs = self._inputs(groups, key)
+        parts = dataset.inputs
+        streams = [self._samples(part, groups, key + n) for n, part in enumerate(parts)]
         for group in groups:
-            x = next(inputs)
-            x = x if self.device is None else x.to(self.device)
-            x.preprocessing = dataset.preprocessing  # a pretrained model must not normalise again
-            yield x, Tensor.wrap(dataset.labels[group])
+            x = [self._placed(next(stream), part) for stream, part in zip(streams, parts)]
+            yield tuple(x) if len(x) > 1 else x[0], Tensor.wrap(dataset.labels[group])
             del x  # so that the buffer can hold a later batch
 
-    def _inputs(self, groups: list[Array], key: int) -> Iterator[Tensor]:
-        dataset = self.dataset
+    def _placed(self, x: Tensor, dataset: Dataset) -> Tensor:
+        x = x if self.device is None else x.to(self.device)
+        x.preprocessing = dataset.preprocessing  # a pretrained model must not normalise again
+        return x
+
+    def _samples(self, dataset: Dataset, groups: list[Array], key: int) -> Iterator[Tensor]:
         if not isinstance(dataset, ArrayDataset):
-            return map(Tensor.wrap, _read_ahead(dataset, groups, key if self.augment else None))
+            augment = self.augment and dataset.augmented
+            return map(Tensor.wrap, _read_ahead(dataset, groups, key if augment else None))
         if self.device and (samples := resident.on_device(dataset.x, self.device)) is not None:
             return (samples[group] for group in groups)
         if self.shuffle:
@@ -80,6 +86,11 @@ class Batches:
 
 
 batches = Batches
+
+
+def as_tuple(x: Any) -> tuple[Any, ...]:
+    """A batch's `x`, as a model's arguments."""
+    return x if isinstance(x, tuple) else (x,)
 
 
 class UnreadablePictures(ValueError, OSError):
@@ -96,7 +107,8 @@ class UnreadablePictures(ValueError, OSError):
 
 def check_readable(dataset: Dataset, validation: Dataset | None = None) -> None:
     """Try every file now, so that a long run does not fail late, or one file at a time."""
-    parts = [part for part in (dataset, validation) if part and not isinstance(part, ArrayDataset)]
+    inputs = [*dataset.inputs, *(validation.inputs if validation else ())]
+    parts = [part for part in inputs if not isinstance(part, ArrayDataset)]
     samples = [(part, index) for part in parts for index in range(len(part))]
 
     def try_some(start: int) -> list[str | None]:

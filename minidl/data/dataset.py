@@ -16,12 +16,12 @@ from minidl.data.preprocessing import Preprocessing
 class Dataset:
     """Float32 samples of one `shape`, each with a label. A subclass supplies `read`."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # with several inputs, a shape for each
     preprocessing: Preprocessing | None = None
     augmented = False  # whether training sees random variations of the samples
 
     def __init__(
-        self, shape: Sequence[int], labels: ArrayLike, classes: Sequence[str] | None = None
+        self, shape: Sequence[Any], labels: ArrayLike, classes: Sequence[str] | None = None
     ) -> None:
         self.shape = tuple(shape)
         self.labels, self.classes = _encode(labels)
@@ -40,10 +40,15 @@ class Dataset:
         """The same for copies of one picture. None if that is not known."""
         return None
 
+    @property
+    def inputs(self) -> Sequence["Dataset"]:
+        """A dataset for each of a model's inputs: as a rule, only this one."""
+        return [self]
+
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[Array, Any]:
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
         if not isinstance(index, int | np.integer):
             raise TypeError("a dataset is indexed by one number; for several, use subset(indices)")
         if not -len(self) <= index < len(self):
@@ -66,7 +71,7 @@ class Dataset:
     def _count(self, number: int) -> int:
         return int(np.sum(self.labels[:, number] > 0.5 if self._one_hot else self.labels == number))
 
-    def arrays(self) -> tuple[Array, Array]:
+    def arrays(self) -> tuple[Any, Array]:
         """All samples, never augmented, and all labels, as new arrays."""
         x = np.empty((len(self), *self.shape), np.float32)
         for index in range(len(self)):
@@ -187,6 +192,41 @@ class Selection(Dataset):
         return self.parts[which], int(position - self.starts[which])
 
 
+class Zipped(Dataset):
+    """Samples for a model with several inputs, each of which comes from an array or a dataset."""
+
+    def __init__(self, x: Sequence[Any], y: ArrayLike, classes: Sequence[str] | None = None):
+        self.parts = [part if isinstance(part, Dataset) else _copied(part, y) for part in x]
+        super().__init__([part.shape for part in self.parts], y, classes)
+        if set(counts := list(map(len, self.parts))) != {len(self)}:
+            raise ValueError(f"inputs of {counts} samples do not go with {len(self)} labels")
+        if any(len(part.inputs) > 1 for part in self.parts):
+            raise ValueError("an input cannot itself be a dataset of several inputs")
+        self.augmented = any(part.augmented for part in self.parts)
+        if len({part.preprocessing for part in self.parts}) == 1:
+            self.preprocessing = self.parts[0].preprocessing
+
+    @property
+    def inputs(self) -> Sequence[Dataset]:
+        shared = {"preprocessing": self.preprocessing} if self.preprocessing else {}
+        return [part._replace(**shared) for part in self.parts]
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        x, label = tuple(part[index][0] for part in self.parts), self.labels[index]
+        return x, label if label.ndim else label.item()
+
+    def arrays(self) -> tuple[Any, Array]:
+        return tuple(part.arrays()[0] for part in self.parts), self.labels.copy()
+
+    def _fingerprint(self, index: int) -> bytes | None:
+        found = [part._fingerprint(index) for part in self.parts]
+        return b"".join(filter(None, found)) if all(found) else None
+
+    def _take(self, positions: Array) -> Dataset:
+        parts = [part._take(positions) for part in self.parts]
+        return self._replace(parts=parts, labels=_read_only(self.labels[positions]))
+
+
 Data = Dataset | tuple[Any, Any]
 
 
@@ -198,40 +238,27 @@ def as_dataset(
 ) -> Dataset:
     """A dataset as it is, or one made from a copy of an `(x, y)` pair of arrays.
 
-    `y` holds class numbers, class names, one-hot rows or regression targets.
+    `y` holds class numbers, class names, one-hot rows, masks or regression targets. For a model
+    with several inputs, `x` is a tuple with an array or a dataset for each.
     """
     if not isinstance(data, Dataset):
         if not isinstance(data, tuple | list) or len(data) != 2:
             raise TypeError(f"expected a dataset or an (x, y) pair, not {type(data).__name__}")
-        data = ArrayDataset(np.array(data[0], np.float32, order="C"), data[1])
+        data = Zipped(*data) if _has_several_inputs(*data) else _copied(*data)
     if preprocessing is not None:
         data = data._replace(preprocessing=preprocessing)
     return data.with_classes(classes)
 
 
-def concatenate(*datasets: Data | Sequence[Data]) -> Dataset:
-    """Join datasets, given one by one or in a list. Named classes are matched by name."""
-    given: Any = datasets[0] if len(datasets) == 1 else datasets
-    parts = [as_dataset(part) for part in ([given] if isinstance(given, Dataset) else given)]
-    if not parts:
-        raise ValueError("there are no datasets to concatenate")
-    if len(shapes := {part.shape for part in parts}) > 1:
-        raise ValueError(f"cannot concatenate samples of different shapes: {sorted(shapes)}")
-    if len({part.preprocessing for part in parts} - {None}) > 1:
-        raise ValueError("cannot concatenate datasets that are preprocessed differently")
-    if len({(part.classes is None, part.labels.ndim) for part in parts}) > 1:
-        raise ValueError("cannot concatenate different kinds of label (names, numbers, rows)")
-    classes = parts[0].classes
-    if any(part.classes != classes for part in parts):
-        classes = sorted({name for part in parts for name in part.classes or ()})
-        check_spelling(classes)
-    labels = np.concatenate([part.with_classes(classes).labels for part in parts])
-    joined = Selection(parts, np.arange(len(labels)), labels, classes)
-    blocks = [part.x for part in parts if isinstance(part, ArrayDataset)]
-    if len(blocks) < len(parts):
-        return joined
-    in_memory = ArrayDataset(np.concatenate(blocks), labels, classes)
-    return as_dataset(in_memory, preprocessing=joined.preprocessing)
+def _copied(x: Any, y: ArrayLike) -> Dataset:
+    return ArrayDataset(np.array(x, np.float32, order="C"), y)
+
+
+def _has_several_inputs(x: Any, y: Any) -> bool:
+    """A tuple or list with an item for each label is the samples, whatever else it could be."""
+    if not (isinstance(x, tuple | list) and len(x) > 1 and np.iterable(x[0]) and np.iterable(y)):
+        return False
+    return isinstance(x[0], Dataset) or len(x) != len(y) == len(x[0])  # type: ignore[arg-type]
 
 
 def _encode(y: ArrayLike) -> tuple[Array, list[str] | None]:

@@ -5,6 +5,7 @@ import reprlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from typing import Any, Self
 
 import numpy as np
@@ -46,6 +47,12 @@ def is_observed() -> bool:
     return _thread.observer is not None
 
 
+def per_input(value: Any) -> tuple[Any, ...]:
+    """A shape or a range, or a tuple of them for several inputs, as one for each input."""
+    several = value and any(item is None or isinstance(item, tuple | list) for item in value)
+    return tuple(value) if several else (value,)
+
+
 class Module:
     """Subclass it, keep layers and tensors as attributes, and write `forward`."""
 
@@ -54,8 +61,9 @@ class Module:
     _device: str | None = None
     frozen = False
     built = True  # False on a layer that has yet to see the size of its input
-    input_shape: Shape | None = None  # of one example
-    input_range: tuple[float, float] | None = None  # of the values that it was trained on
+    # With several inputs, these two are a tuple with an item for each: see `per_input`.
+    input_shape: Any = None  # of one example
+    input_range: Any = None  # (lowest, highest) of the values that it was trained on
     task: str | None = None  # what kind of answer its outputs are: see `tasks.TASKS`
     classes: list[Any] | None = None  # what each output stands for
     preprocessing: Any = None  # how a picture becomes an input: see `data.Preprocessing`
@@ -73,7 +81,7 @@ class Module:
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         if self.input_shape or len(inputs) != 1 or not isinstance(inputs[0], Tensor):
-            inputs = tuple(map(self._as_input, inputs))
+            inputs = tuple(map(self._as_input, inputs, cycle(per_input(self.input_shape))))
         try:
             if _thread.observer is None:
                 return self.forward(*inputs, **options)
@@ -82,12 +90,11 @@ class Module:
             self._locate(error)
             raise
 
-    def _as_input(self, x: Any) -> Any:
+    def _as_input(self, x: Any, expected: Shape | None) -> Any:
         if isinstance(x, np.ndarray):
             wide = x.dtype == np.float64 and any(t.dtype == x.dtype for t in self.state().values())
             x = Tensor(x, dtype="float64" if wide else None, device=self.device)
             x.role = "input"  # not saved, even if `forward` keeps it
-        expected = self.input_shape
         if expected and len(expected) == 3 and isinstance(x, Tensor):
             height, width, channels = expected
             if x.shape[1:] == (channels, height, width) != expected:
@@ -100,14 +107,13 @@ class Module:
         error.path = ".".join(filter(None, [*names[:1], error.path]))
         error.layer = self
 
-    def build(self, input_shape: Sequence[int]) -> Self:
-        """Create the weights for examples of this shape, by passing a blank one through."""
-        if not np.iterable(input_shape):
-            raise TypeError(f"input_shape must be a tuple of sizes, not {input_shape!r}")
-        shape = tuple(check_int(length, "input_shape") for length in input_shape)
+    def build(self, input_shape: Sequence[Any], *more: Sequence[int]) -> Self:
+        """Create the weights by passing a blank example through. Give a shape for each input."""
+        shapes = check_shapes(input_shape, *more)
         with self.evaluating(), use_backend("reference"), observe(None):  # compiles no kernel
-            self(np.zeros((1, *shape), np.float32))
-        self.input_shape, self.device = shape, self.device  # so that no call has to look for it
+            self(*(np.zeros((1, *shape), np.float32) for shape in shapes))
+        self.input_shape = shapes if len(shapes) > 1 else shapes[0]
+        self.device = self.device  # so that no call has to look for it
         return self
 
     def multiply_adds(self, output_shape: Shape) -> int:
@@ -236,6 +242,16 @@ class Module:
                 if isinstance(tensor, Tensor) and tensor.is_leaf:
                     _move(tensor, device, dtype)
         return self
+
+
+def check_shapes(first: Any, *more: Any) -> list[Shape]:
+    """A shape for each input, whether they come one by one or as a model's `input_shape`."""
+    for shape in first, *more:
+        if not np.iterable(shape):
+            raise TypeError(f"input_shape must be a tuple of sizes, not {shape!r}")
+    first = tuple(first)
+    shapes = first if first and not more and all(map(np.iterable, first)) else (first, *more)
+    return [tuple(check_int(length, "input_shape") for length in shape) for shape in shapes]
 
 
 def held_in_eval(model: Module) -> list[Module]:

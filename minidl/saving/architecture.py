@@ -13,6 +13,7 @@ from minidl.checks import check_int
 from minidl.core.tensor import Tensor
 from minidl.data.pixels import MAX_SIDE
 from minidl.nn.built_in import BUILT_IN, BuiltIn, is_built_in
+from minidl.nn.module import per_input
 from minidl_kernels import Shape
 
 Entry = dict[str, Any]
@@ -97,10 +98,17 @@ def tensor_shapes(layer: nn.Module, weight: Shape) -> dict[str, Shape]:
     return layer.tensor_shapes(max(1, weight[layer.input_axis :][0]) if weight else 1)
 
 
-def input_shape(entry: Entry) -> Shape | None:
+def input_shape(entry: Entry) -> Shape | tuple[Shape, ...] | None:
     if entry["input_shape"] is None:
         return None
-    shape = tuple(check_int(length, "input_shape") for length in entry["input_shape"][:33])
+    shapes = tuple(map(_checked_shape, per_input(entry["input_shape"])))
+    if len(shapes) > 1 and "custom" not in entry:
+        raise ValueError(f"it gives a built-in layer {len(shapes)} inputs")
+    return shapes if len(shapes) > 1 else shapes[0]
+
+
+def _checked_shape(given: Any) -> Shape:
+    shape = tuple(check_int(length, "input_shape") for length in given[:33])
     if len(shape) > 32 or math.prod(shape) > MAX_INPUT:
         raise ValueError(f"its input shape {shape} holds more than {MAX_INPUT:,} values")
     return shape

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from minidl import nn, scales, tasks
+from minidl.arity import dataset_for
 from minidl.core.tensor import Tensor
-from minidl.data import Data, Preprocessing, as_dataset
+from minidl.data import Data, Preprocessing
 from minidl.files import FilePath
 from minidl.models import set_preprocessing
+from minidl.nn.module import per_input
 from minidl.runtime.devices import use_backend
 from minidl.saving import architecture
 from minidl.saving.architecture import Entry
@@ -48,7 +50,7 @@ def pack(model: nn.Module, *, like: Data | None = None) -> tuple[dict[str, Array
     classes, preprocessing = model.classes, model.preprocessing
     task, input_range = tasks.task_of(model), model.input_range
     if like is not None:
-        dataset = as_dataset(like)
+        dataset = dataset_for(model, like)
         with suppress(ValueError, TypeError):  # a model that takes other inputs is still saved
             input_range = scales.expected_after(dataset).range
             with use_backend("reference"):  # compiles no kernel
@@ -131,7 +133,10 @@ class _LoadPlan:
         if info["version"] == 1:  # it kept neither, but a classifier's preprocessing has a range
             span = self.preprocessing and self.classes and scales.range_of(self.preprocessing)
             info = {"task": None, "input_range": span or None}
-        self.task, self.input_range = info["task"], _checked_range(info["input_range"])
+        spans = tuple(map(_checked_range, per_input(info["input_range"])))
+        if len(spans) not in (1, len(per_input(self.shapes[""]))):
+            raise ValueError(f"it has {len(spans)} input ranges, and not as many inputs")
+        self.task, self.input_range = info["task"], spans if len(spans) > 1 else spans[0]
         if self.task not in (*tasks.TASKS, None):
             raise ValueError(f"its task, {self.task!r:.60}, is unknown")
 

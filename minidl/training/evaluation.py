@@ -9,8 +9,10 @@ import numpy as np
 
 from minidl import scales, tasks
 from minidl.accel.capturing import automatic
+from minidl.arity import dataset_for
 from minidl.core.tensor import Tensor
-from minidl.data import Data, Dataset, as_dataset, batches
+from minidl.data import Data, Dataset, batches
+from minidl.data.batching import as_tuple
 from minidl.nn import Module
 from minidl.tasks import Loss
 from minidl.terminal import format_table
@@ -48,7 +50,7 @@ def evaluate(
 ) -> Evaluation:
     """The mean loss, accuracy and confusion table, in evaluation mode and with no augmentation."""
     check_loss(loss)
-    dataset = as_dataset(data)
+    dataset = dataset_for(model, data)
     output = check_inputs(model, scales.expected_by(model), dataset)
     classes = tasks.known_classes(model, output)
     check_numbering(classes, dataset)
@@ -72,10 +74,12 @@ def evaluate(
 
 def check_inputs(model: Module, expected: scales.InputSpec, dataset: Dataset) -> Tensor:
     """Refuse inputs on which a score would mislead. Gives the output for one of them."""
-    scales.check_scale(model, expected, dataset)
+    for one, part in expected.by_input(dataset):
+        scales.check_scale(model, one, part)
     output = tasks.trial_output(model, dataset)
     if output.ndim <= 2:  # a picture out for a picture in is meant for any size
-        scales.check_size(expected, dataset)
+        for one, part in expected.by_input(dataset):
+            scales.check_size(one, part)
     return output
 
 
@@ -85,7 +89,7 @@ def measure(model: Module, dataset: Dataset, objective: Objective, batch_size: i
     forward, peaks = automatic.for_batches(partial(tasks.run_model, model), len(stream)), []
     with model.evaluating():
         for x, y in stream:
-            output = forward(x)
+            output = forward(*as_tuple(x))
             metrics.add(objective.score(output, y), output, y)
             peaks.append(output.array.max().reshape(1))
             del x, output  # their memory serves the next batch

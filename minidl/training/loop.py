@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from minidl.checks import check_int
 from minidl.core import graph
 from minidl.core.tensor import Tensor
 from minidl.data import Data, Dataset, batches
+from minidl.data.batching import as_tuple
 from minidl.nn import BatchNorm, Module
 from minidl.nn.module import held_in_eval
 from minidl.optim import Optimizer
@@ -28,7 +30,7 @@ from minidl.training.recovery import Snapshot
 from minidl.training.schedules import Schedule, check_schedule, has_run_out
 from minidl.training.step import TrainStep, forget_gradients
 
-Batch = tuple[Tensor, Tensor]
+Batch = tuple[Any, Tensor]
 INTERRUPTED = "interrupted"
 LARGE = 1e3  # a weight of this size may be a sign that the last update overshot
 READ_EVERY = 0.25  # seconds between looks at the metrics
@@ -182,7 +184,7 @@ class _Loop:
     def step(self, stream: Iterator[Batch], metrics: RunningMetrics) -> None:
         run = self.run
         x, y = next(stream)
-        metrics.add(*self.take_step(x, y), y)
+        metrics.add(*self.take_step(*as_tuple(x), y), y)
         run.step += 1
         for hook in run.callbacks:
             hook.after_step(run)

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
+from itertools import compress, cycle
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,15 @@ from PIL import Image
 
 from minidl import scales, tasks
 from minidl.accel.capturing import automatic
+from minidl.arity import check_input_count, input_count, split_inputs
 from minidl.data import ArrayDataset, Dataset, ImageDataset, as_dataset, batches, image_files
+from minidl.data.batching import as_tuple
+from minidl.data.dataset import Zipped
 from minidl.nn import Module
+from minidl.nn.module import per_input
 from minidl.terminal import abridged, format_table
 from minidl.training.progress import progress_bar
-from minidl_kernels import Array
+from minidl_kernels import Array, Shape
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,6 +74,7 @@ def predict(
     """Files, folders and Pillow images are preprocessed as in training.
 
     Arrays and datasets are taken as ready. A single input gives one row. `verbose` shows a bar.
+    A model with several inputs takes a tuple, with any of these for each.
     """
     dataset = as_inputs(model, inputs)
     task, outputs, chances = tasks.task_of(model), [], []
@@ -77,12 +82,12 @@ def predict(
     forward = automatic.for_batches(partial(tasks.run_model, model), len(stream))
     with model.evaluating(), progress_bar("predicting", len(dataset), verbose) as bar:
         for x, _ in stream:
-            output = forward(x)
+            output = forward(*as_tuple(x))
             outputs.append(output.array)
             if task != "regression":
                 chances.append(tasks.class_probabilities(task, output))
             if bar is not None:
-                bar.update(len(x))
+                bar.update(len(output))
     backend, paths = output.backend, getattr(dataset, "paths", None)
     raw = backend.download(backend.xp.concatenate(outputs))
     table = backend.download(backend.xp.concatenate(chances)) if chances else None
@@ -93,16 +98,25 @@ def predict(
 
 def as_inputs(model: Module, inputs: Any) -> Dataset:
     """Anything that `predict` takes, once it is known to be like what the model was trained on."""
-    dataset, expected = _as_dataset(model, inputs), scales.expected_by(model)
+    count, given = input_count(model), [inputs]
+    if isinstance(inputs, Dataset):
+        given = list(inputs.inputs)
+    elif count > 1:
+        given = split_inputs(model, inputs)
+    shapes = cycle(per_input(model.input_shape))
+    parts = [_as_dataset(model, item, shape) for item, shape in zip(given, shapes)]
+    dataset = Zipped(parts, np.zeros(len(parts[0]), int)) if len(parts) > 1 else parts[0]
     if not len(dataset):
         raise ValueError("there are no inputs")
-    scales.check_scale(model, expected, dataset)
-    if isinstance(inputs, Dataset) and inputs.preprocessing and model.classes:
-        scales.check_size(expected, dataset)  # a bare array has the size that its maker chose
+    check_input_count(model, len(parts))
+    for item, (expected, part) in zip(given, scales.expected_by(model).by_input(dataset)):
+        scales.check_scale(model, expected, part)
+        if isinstance(item, Dataset) and item.preprocessing and model.classes:
+            scales.check_size(expected, part)  # a bare array has the size that its maker chose
     return dataset
 
 
-def _as_dataset(model: Module, inputs: Any) -> Dataset:
+def _as_dataset(model: Module, inputs: Any, shape: Shape | None) -> Dataset:
     if isinstance(inputs, Dataset):
         return inputs
     items = inputs if isinstance(inputs, list | tuple) else [inputs]
@@ -111,7 +125,7 @@ def _as_dataset(model: Module, inputs: Any) -> Dataset:
     if isinstance(inputs, tuple) and len(inputs) == 2 and np.ndim(inputs[0]) > np.ndim(inputs[1]):
         inputs = inputs[0]  # an (x, y) pair
     x, made = np.asarray(inputs, np.float32), getattr(inputs, "preprocessing", None)  # a batch's
-    x = x[None] if x.shape == model.input_shape else np.atleast_1d(x)
+    x = x[None] if x.shape == shape else np.atleast_1d(x)
     samples = ArrayDataset(x.view(), np.zeros(len(x), int))  # the view alone becomes read-only
     return as_dataset(samples, preprocessing=made)
 

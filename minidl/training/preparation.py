@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from minidl import scales, tasks
-from minidl.data import Data, Dataset, as_dataset
+from minidl.arity import dataset_for
+from minidl.data import Data, Dataset
 from minidl.data.batching import check_readable
 from minidl.models import set_preprocessing
 from minidl.nn import Module
@@ -34,10 +35,12 @@ class Setup(NamedTuple):
 
 def prepare(model: Module, train: Data, validation: Data | None, loss: Loss | None) -> Setup:
     check_loss(loss)
-    dataset, held_out = as_dataset(train), None if validation is None else as_dataset(validation)
+    dataset = dataset_for(model, train)
+    held_out = None if validation is None else dataset_for(model, validation)
     check_readable(dataset, held_out)
     inputs = scales.expected_after(dataset)
-    scales.check_outliers(dataset, inputs.range)
+    for expected, part in inputs.by_input(dataset):
+        scales.check_outliers(part, expected.range)
     known = tasks.task_of(model) if all(m.built for m in model.modules()) else None  # a new head
     output = tasks.trial_output(model, dataset)
     classes = tasks.known_classes(model, output)

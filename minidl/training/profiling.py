@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minidl.arity import input_count, split_inputs
 from minidl.checks import check_int
 from minidl.core import graph
 from minidl.core.graph import Node
@@ -53,9 +54,11 @@ def profile(model: Module, batch: Any, *, repeats: int = 5) -> Profile:
 
     Deferred work is forced within the layer that asked for it. The model is left as it was.
     """
-    x = as_tensor(batch[0] if isinstance(batch, tuple) else batch).to(model.device).detach()
+    one = [batch[0] if isinstance(batch, tuple) else batch]
+    given = split_inputs(model, batch) if input_count(model) > 1 else one
+    x = [as_tensor(item).to(model.device).detach() for item in given]
     if not all(module.built for module in model.modules()):
-        model.build(x.shape[1:])
+        model.build(*(item.shape[1:] for item in x))
     runs = range(1 + check_int(repeats, "repeats"))  # the first compiles kernels, and is dropped
     with _state_restored(model), model.in_mode(True), graph.set_grad_enabled(True):
         apart = [_Timer(model, by_layer=True).run(x) for _ in runs][1:]
@@ -96,11 +99,11 @@ class _Timer:
         self.active_modules: dict[Module, None] = {}  # those that computed something, in order
         self.module_of: dict[Node, Module] = {}
 
-    def run(self, x: Tensor) -> "_Timer":
-        self.backend, self.mark = x.backend, 0.0
+    def run(self, x: list[Tensor]) -> "_Timer":
+        self.backend, self.mark = x[0].backend, 0.0
         self.lap()
         with observe(self.time_call if self.by_layer else None):
-            output = run_model(self.model, x)
+            output = run_model(self.model, *x)
         self.finish(output)
         self.forward[self.model] += self.lap()
         if output.node is not None:

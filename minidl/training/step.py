@@ -1,6 +1,6 @@
 """One step of `fit`: forward, loss, backward, update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from minidl.accel.capturing import Captured
@@ -13,7 +13,7 @@ from minidl.training.callbacks import Callback, Run
 from minidl.training.objective import Objective
 
 Outcome = tuple[Tensor, Tensor]  # the loss, and the model's output
-Check = Callable[[Run, Objective, Tensor, Tensor], None]
+Check = Callable[[Run, Objective, Sequence[Tensor], Tensor], None]
 
 
 class TrainStep:
@@ -26,7 +26,7 @@ class TrainStep:
         self.weights = [*run.model.parameters(), *run.optimizer.params]
         # Not a method, which would close a cycle and keep a graph's memory after `fit` returns.
         self.plain = partial(_train_step, run, objective, clip_norm, self.weights, [_check_reached])
-        self.fast: Callable[[Tensor, Tensor], Outcome] = self.plain
+        self.fast: Callable[..., Outcome] = self.plain
         if capture and any(map(_looks_at_gradients, run.callbacks)):
             raise ValueError("capture=True leaves no moment for a callback's after_backward")
         if capture:
@@ -34,11 +34,12 @@ class TrainStep:
         elif capture is None and is_pure(objective.loss) and is_pure(run.optimizer):
             self.fast = CapturedIfPure(self.plain)
 
-    def __call__(self, x: Tensor, y: Tensor) -> Outcome:
+    def __call__(self, *batch: Tensor) -> Outcome:
+        """`batch` is the inputs, and then the labels."""
         run = self.run  # a callback may have changed any of it
         hooked = any(map(_looks_at_gradients, run.callbacks))
         same = self.parts == (run.model, run.optimizer)
-        return self.fast(x, y) if same and not hooked else self.plain(x, y)
+        return self.fast(*batch) if same and not hooked else self.plain(*batch)
 
 
 def _train_step(
@@ -47,11 +48,11 @@ def _train_step(
     clip_norm: float | None,
     weights: list[Tensor],
     once: list[Check],
-    x: Tensor,
-    y: Tensor,
+    *batch: Tensor,
 ) -> Outcome:
+    *x, y = batch
     try:
-        output = run.model(x)
+        output = run.model(*x)
         loss = objective.score(output, y)
         loss.backward()
         for hook in run.callbacks:
@@ -66,7 +67,7 @@ def _train_step(
     return loss, output
 
 
-def _check_reached(run: Run, objective: Objective, x: Tensor, y: Tensor) -> None:
+def _check_reached(run: Run, objective: Objective, x: Sequence[Tensor], y: Tensor) -> None:
     """A layer with no gradient would keep its random weights, and the rest would hide that."""
     held = set(map(id, run.optimizer.params))
     weights = {n: w for n, w in run.model.named_parameters().items() if id(w) in held}
@@ -74,7 +75,7 @@ def _check_reached(run: Run, objective: Objective, x: Tensor, y: Tensor) -> None
     if not idle:
         return
     with run.model.in_mode(False):  # one that training skips at random is used in this mode
-        loss = objective.score(run.model(x), y)
+        loss = objective.score(run.model(*x), y)
     one = loss.backend.full(loss.shape, 1, loss.dtype)
     reached = {node for node, _ in graph.backward(loss.node, one)} if loss.node else set()
     if names := [name for name, node in idle.items() if node not in reached]:

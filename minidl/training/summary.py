@@ -9,6 +9,7 @@ import numpy as np
 from minidl.core.tensor import Tensor
 from minidl.nn import Module, Sequential, observe
 from minidl.nn.built_in import is_built_in
+from minidl.nn.module import check_shapes, per_input
 from minidl.runtime.devices import use_backend
 from minidl.terminal import format_table
 from minidl_kernels import Shape
@@ -26,7 +27,7 @@ class LayerSummary(NamedTuple):
 class Summary:
     """Print it for a table. Shapes and multiply-adds are for one sample."""
 
-    input_shape: Shape
+    input_shape: Shape | tuple[Shape, ...]
     layers: list[LayerSummary]  # in the order of their calls
     parameters: int
     trainable: int
@@ -37,7 +38,7 @@ class Summary:
 
     def __repr__(self) -> str:
         rows = [["layer", "type", "output", "parameters", "multiply-adds"]]
-        rows.append(["input", "", _sizes(self.input_shape), "", ""])
+        rows += [["input", "", _sizes(shape), "", ""] for shape in per_input(self.input_shape)]
         for name, kind, shape, parameters, work in self.layers:
             rows.append([name, kind, _sizes(shape), f"{parameters:,}", f"{work:,}"])
         rows.append(["total", "", "", f"{self.parameters:,}", f"{self.multiply_adds:,}"])
@@ -46,13 +47,19 @@ class Summary:
         return format_table(rows, text_columns=3)
 
 
-def summary(model: Module, input_shape: Sequence[int] | None = None) -> Summary:
-    """Pass a blank sample through `model`, and note what each layer does with it."""
+def summary(
+    model: Module, input_shape: Sequence[Any] | None = None, *more: Sequence[int]
+) -> Summary:
+    """Pass a blank sample through `model`, and note what each layer does with it.
+
+    A model with several inputs takes a shape for each.
+    """
     shape = model.input_shape if input_shape is None else input_shape
     if shape is None:
         raise ValueError("the size of the input is unknown: call summary(model, input_shape)")
+    shapes = check_shapes(shape, *more)
     if not all(module.built for module in model.modules()):
-        model.build(shape)
+        model.build(*shapes)
     names = {id(module): name for name, module in model.named_modules()}
     layers: list[LayerSummary] = []
     counted: set[int] = set()  # a shared weight counts once
@@ -73,10 +80,11 @@ def summary(model: Module, input_shape: Sequence[int] | None = None) -> Summary:
     # Built-in layers give their shapes for an empty batch too, which takes no time or memory.
     built_in = all(map(is_built_in, model.modules()))
     with model.evaluating(), use_backend("reference"), observe(note):  # compiles no kernel
-        model(np.zeros((0 if built_in else 1, *shape), np.float32))
+        model(*(np.zeros((0 if built_in else 1, *shape), np.float32) for shape in shapes))
     weights = model.parameters()
     trainable = sum(weight.size for weight in weights if weight.requires_grad)
-    return Summary(tuple(shape), layers, sum(weight.size for weight in weights), trainable)
+    given = tuple(shapes) if len(shapes) > 1 else shapes[0]
+    return Summary(given, layers, sum(weight.size for weight in weights), trainable)
 
 
 def _sizes(shape: Shape | None) -> str:

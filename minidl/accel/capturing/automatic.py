@@ -30,6 +30,6 @@ class CapturedIfPure:
         return self.function(x, *rest)
 
 
-def for_batches(forward: Callable[[Tensor], Tensor], count: int) -> Callable[[Tensor], Tensor]:
+def for_batches(forward: Callable[..., Tensor], count: int) -> Callable[..., Tensor]:
     """The quickest way to run `forward` on so many batches."""
     return CapturedIfPure(forward) if count >= MIN_BATCHES else forward
