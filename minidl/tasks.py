@@ -1,6 +1,7 @@
 """What a model's outputs mean. It is decided from the training labels, and kept on the model."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from minidl.core.tensor import Tensor
 from minidl.data import Dataset
 from minidl.nn import Module, observe
 from minidl.ops.activations import sigmoid
-from minidl.ops.distances import mse
+from minidl.ops.distances import mae, mse
 from minidl.ops.labels import are_distributions
 from minidl.ops.losses import binary_cross_entropy, cross_entropy
 from minidl.ops.probabilities import probability_function
@@ -32,6 +33,12 @@ def task_of(model: Module) -> str | None:
     if model.task not in (*TASKS, None):
         raise ValueError(f"a model's `task` is one of {', '.join(TASKS)}, not {model.task!r:.60}")
     return model.task
+
+
+def plain_loss(loss: Any) -> Any:
+    """Without the options that `functools.partial` gave it. Any distance counts as `mse`."""
+    function = loss.func if type(loss) is partial else loss
+    return mse if function is mae else function
 
 
 def trial_output(model: Module, dataset: Dataset) -> Tensor:
@@ -82,6 +89,7 @@ def choose_task(
 
     Rows that happen to be one-hot do not make a multi-label model a classifier.
     """
+    loss = plain_loss(loss)
     usual = binary_cross_entropy if task in ("multilabel", "one_vs_rest") else cross_entropy
     overruled = loss in (mse, cross_entropy, binary_cross_entropy) and loss is not usual
     has_classes = task is not None and task != "regression" and width(output) > 1
@@ -106,11 +114,25 @@ def one_per_output(labels: Array, output: Tensor) -> bool:
     return width(output) == 1 or labels.shape[1:] == output.shape[1:]
 
 
+def are_rows(labels: Array, output: Tensor) -> bool:
+    """Whether the labels have a value for each of several outputs, as one-hot rows have."""
+    return width(output) > 1 and labels.shape[1:] == output.shape[1:]
+
+
 def infer_task(output: Tensor, dataset: Dataset, loss: Loss | None) -> str | None:
     """None if the labels are something that only the user's own loss understands."""
-    labels, function = dataset.labels, last_function(output)
+    labels, function, loss = dataset.labels, last_function(output), plain_loss(loss)
     task: str | None
-    if width(output) == 1:
+    if output.ndim == 4 and width(output) == 1 and loss is None:
+        _refuse_8_bit_masks(labels)
+    if (
+        output.ndim == 4
+        and function == "sigmoid"
+        and loss is binary_cross_entropy
+        and _has_shades(labels)
+    ):
+        task = "regression"  # an autoencoder
+    elif width(output) == 1:
         task = _of_one_output(dataset, function, loss)
     elif one_per_output(labels, output):
         task = _of_rows(labels, function, loss)
@@ -158,6 +180,19 @@ def _has_two_values(labels: Array) -> bool:
     """As 0s and 1s have, smoothed or not."""
     low, high = labels.min(), labels.max()
     return bool(0 <= low < 0.5 < high <= 1 and ((labels == low) | (labels == high)).all())
+
+
+def _has_shades(labels: Array) -> bool:
+    """As pictures have. A mask has them only along its edges."""
+    return bool(np.mean((labels > 0) & (labels < 1)) > 0.1) and not _has_two_values(labels)
+
+
+def _refuse_8_bit_masks(labels: Array) -> None:
+    if labels.max() == 255 and np.isin(labels, (0, 1, 255)).all():
+        raise ValueError(
+            "these masks hold 255: divide them by 255 if it marks the object, or pass "
+            "ignore_index=255 if it marks pixels to leave out"
+        )
 
 
 def _refuse_smoothed(labels: Array) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from minidl.core.tensor import Tensor
 from minidl.data import resident
+from minidl.data.alignment import check_aligned
 from minidl.data.dataset import ArrayDataset, Data, Dataset, as_dataset
 from minidl.data.pixels import Array
 from minidl.runtime import randomness
@@ -44,6 +45,8 @@ class Batches:
         self.dataset = as_dataset(dataset)
         self.batch_size, self.shuffle, self.device = int(batch_size), shuffle, device
         self.augment = self.dataset.augmented and (shuffle if augment is None else augment)
+        if self.augment:
+            check_aligned(self.dataset)
         self.keys = None if seed is None else np.random.default_rng(seed)
 
     def __len__(self) -> int:

@@ -69,7 +69,9 @@ class Dataset:
         return f"<{type(self).__name__}: {', '.join(parts)}>"
 
     def _count(self, number: int) -> int:
-        return int(np.sum(self.labels[:, number] > 0.5 if self._one_hot else self.labels == number))
+        return int(
+            np.sum(self.labels[..., number] > 0.5 if self._one_hot else self.labels == number)
+        )
 
     def arrays(self) -> tuple[Any, Array]:
         """All samples, never augmented, and all labels, as new arrays."""
@@ -117,17 +119,19 @@ class Dataset:
             )
         table = np.array([number.get(name, -1) for name in self.classes], np.int64)
         if not self._one_hot:
-            return _read_only(table[self.labels.astype(np.int64)]), names
-        rows = np.zeros((len(self), len(names)), self.labels.dtype)
-        rows[:, table] = self.labels
+            old = self.labels.astype(np.int64)
+            known = (old >= 0) & (old < len(table))  # a mask's 255 is no class, and stays
+            return _read_only(np.where(known, table.take(old, mode="clip"), old)), names
+        rows = np.zeros((*self.labels.shape[:-1], len(names)), self.labels.dtype)
+        rows[..., table] = self.labels
         return _read_only(rows), names
 
     def _numbers_in_use(self) -> Array:
-        return np.unique(self.labels).astype(np.int64)
+        return np.flatnonzero(np.isin(range(len(self.classes or ())), self.labels))
 
     @property
     def _one_hot(self) -> bool:
-        return self.labels.ndim == 2 and self.labels.shape[1] > 1
+        return self.labels.ndim in (2, 4) and self.labels.shape[-1] > 1  # rows, or masks of them
 
     def _replace(self, **changes: Any) -> Self:
         changed = copy.copy(self)

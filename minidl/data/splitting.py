@@ -18,6 +18,7 @@ def split(
         raise ValueError(f"the fraction to hold out must be between 0 and 1, not {fraction}")
     originals, copy_of = np.unique(_first_copies(dataset), return_inverse=True)
     labels = dataset.labels[originals]
+    stratify = stratify and labels.ndim < 3  # a mask or a target picture has no one class
     if len(labels) < 2:
         raise ValueError(f"a split needs at least 2 different samples, and there are {len(labels)}")
     if stratify and dataset.classes and len(np.unique(labels, axis=0)) == len(labels):

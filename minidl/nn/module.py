@@ -66,6 +66,7 @@ class Module:
     input_range: Any = None  # (lowest, highest) of the values that it was trained on
     task: str | None = None  # what kind of answer its outputs are: see `tasks.TASKS`
     classes: list[Any] | None = None  # what each output stands for
+    ignore_index: int | None = None  # the label that its training left out
     preprocessing: Any = None  # how a picture becomes an input: see `data.Preprocessing`
     trainable = requires_grad = RenamedAttribute(
         "to say what is trained, call freeze() or unfreeze()"

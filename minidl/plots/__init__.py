@@ -2,6 +2,7 @@
 
 from minidl.plots.canvas import figure
 from minidl.plots.charts import bars, confusion, curves, probabilities
+from minidl.plots.comparison import side_by_side
 from minidl.plots.pictures import feature_maps, images, mosaic
 
 __all__ = [
@@ -13,4 +14,5 @@ __all__ = [
     "images",
     "mosaic",
     "probabilities",
+    "side_by_side",
 ]

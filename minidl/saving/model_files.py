@@ -13,6 +13,7 @@ from minidl.data import Data, Preprocessing
 from minidl.files import FilePath
 from minidl.models import set_preprocessing
 from minidl.nn.module import per_input
+from minidl.ops.labels import check_ignore_index
 from minidl.runtime.devices import use_backend
 from minidl.saving import architecture
 from minidl.saving.architecture import Entry
@@ -67,6 +68,7 @@ def pack(model: nn.Module, *, like: Data | None = None) -> tuple[dict[str, Array
         "preprocessing": preprocessing and preprocessing.to_json(),
         "task": task,
         "input_range": input_range,
+        "ignore_index": check_ignore_index(model.ignore_index),
     }
     try:  # find out now, while the model still exists, if the file would not load
         _LoadPlan(arrays, info, model if _custom(modules) else None)
@@ -137,6 +139,7 @@ class _LoadPlan:
         if len(spans) not in (1, len(per_input(self.shapes[""]))):
             raise ValueError(f"it has {len(spans)} input ranges, and not as many inputs")
         self.task, self.input_range = info["task"], spans if len(spans) > 1 else spans[0]
+        self.ignore_index = check_ignore_index(info.get("ignore_index"))
         if self.task not in (*tasks.TASKS, None):
             raise ValueError(f"its task, {self.task!r:.60}, is unknown")
 
@@ -202,6 +205,7 @@ class _LoadPlan:
             module.input_shape = self.shapes.get(name) or module.input_shape
         self.model.classes, self.model.device = self.classes, self.model.device  # as `build` does
         self.model.task, self.model.input_range = self.task, self.input_range
+        self.model.ignore_index = self.ignore_index
         set_preprocessing(self.model, self.preprocessing)
         return self.model
 

@@ -14,22 +14,34 @@ from minidl.core.tensor import Tensor
 from minidl.data import Data, Dataset, batches
 from minidl.data.batching import as_tuple
 from minidl.nn import Module
+from minidl.ops.distances import mse
 from minidl.tasks import Loss
 from minidl.terminal import format_table
-from minidl.training.metrics import RunningMetrics
-from minidl.training.numbering import check_numbering, match_classes
-from minidl.training.objective import Objective, check_loss, objective_for
+from minidl.training.metrics import RunningMetrics, mean_iou
+from minidl.training.numbering import check_numbering, fill_ignored, match_classes
+from minidl.training.objective import Objective, check_loss, ignored_label, objective_for
 from minidl_kernels import Array
+
+MAX_UNREAD = 1 << 22  # predicted classes that may wait to be counted: masks have many
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """`accuracy` and `confusion[true, predicted]` are None for regression."""
+    """`accuracy` and `confusion[true, predicted]` are None for regression.
+
+    For a segmentation they count pixels, and `iou` has each class's intersection over union.
+    """
 
     loss: float
     accuracy: float | None
     confusion: Array | None
     classes: list[Any] | None
+    iou: Array | None = None
+
+    @property
+    def mean_iou(self) -> float | None:
+        """Over the classes that occur or are predicted. None, except for a segmentation."""
+        return mean_iou(self.iou)
 
     def table(self) -> str:
         """The confusion table, without the classes that neither occur nor are predicted."""
@@ -42,28 +54,41 @@ class Evaluation:
 
     def __repr__(self) -> str:
         accuracy = "" if self.accuracy is None else f", accuracy {self.accuracy:.3f}"
-        return f"loss {self.loss:.4f}{accuracy}"
+        overlap = "" if self.iou is None else f", mean IoU {self.mean_iou:.3f}"
+        return f"loss {self.loss:.4f}{accuracy}{overlap}"
 
 
 def evaluate(
-    model: Module, data: Data, *, loss: Loss | None = None, batch_size: int = 32
+    model: Module,
+    data: Data,
+    *,
+    loss: Loss | None = None,
+    ignore_index: int | None = None,
+    batch_size: int = 32,
 ) -> Evaluation:
-    """The mean loss, accuracy and confusion table, in evaluation mode and with no augmentation."""
+    """The mean loss, accuracy and confusion table, in evaluation mode and with no augmentation.
+
+    Labels equal to `ignore_index` are left out. By default that is the one which `fit` was given.
+    """
     check_loss(loss)
     dataset = dataset_for(model, data)
     output = check_inputs(model, scales.expected_by(model), dataset)
-    classes = tasks.known_classes(model, output)
+    classes, ignored = tasks.known_classes(model, output), ignored_label(loss, ignore_index)
+    one_hot = tasks.are_rows(dataset.labels, output) and model.task in tasks.ONE_CLASS
+    if ignored is None and not one_hot and tasks.plain_loss(loss) is not mse:
+        ignored = model.ignore_index
     check_numbering(classes, dataset)
-    dataset = match_classes(dataset, classes, output)
-    task = tasks.task_of(model)
-    if task is None or not tasks.suits(task, output, dataset):
+    dataset = match_classes(dataset, classes, output, ignored)
+    task, filled = tasks.task_of(model), fill_ignored(dataset, ignored)
+    if task is None or not tasks.suits(task, output, filled):
         if task and not loss:
             raise ValueError(
                 f"the model's task is {task}, which these labels do not suit: check them, or "
                 "pass the loss that is meant"
             )
-        task = tasks.infer_task(output, dataset, loss)
-    result = measure(model, dataset, objective_for(task, output, dataset.labels, loss), batch_size)
+        task = tasks.infer_task(output, filled, loss)
+    objective = objective_for(task, output, dataset.labels, loss, ignored)
+    result = measure(model, dataset, objective, batch_size)
     if math.isnan(result.loss):
         raise FloatingPointError(
             "the model's output or the loss is NaN: check that the inputs and labels are finite "
@@ -93,7 +118,9 @@ def measure(model: Module, dataset: Dataset, objective: Objective, batch_size: i
             metrics.add(objective.score(output, y), output, y)
             peaks.append(output.array.max().reshape(1))
             del x, output  # their memory serves the next batch
+            if metrics.unread > MAX_UNREAD:
+                metrics.read()
     metrics.read()
     loss = math.nan if np.isnan(metrics.fetch(peaks)).any() else metrics.loss
     confusion = metrics.confusion if objective.classes else None
-    return Evaluation(loss, metrics.accuracy, confusion, dataset.classes)
+    return Evaluation(loss, metrics.accuracy, confusion, dataset.classes, metrics.iou)

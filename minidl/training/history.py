@@ -17,8 +17,10 @@ class History:
 
     loss: list[float] = field(default_factory=list)
     accuracy: list[float] = field(default_factory=list)
+    mean_iou: list[float] = field(default_factory=list)
     val_loss: list[float] = field(default_factory=list)
     val_accuracy: list[float] = field(default_factory=list)
+    val_mean_iou: list[float] = field(default_factory=list)
     lr: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list, compare=False)
     stopped: str | None = None  # why the run ended before its last epoch
@@ -44,7 +46,7 @@ class History:
                 getattr(self, name).append(value)
 
     def curves(self) -> dict[str, list[float]]:
-        names = ("loss", "accuracy", "val_loss", "val_accuracy")
+        names = ("loss", "accuracy", "mean_iou", "val_loss", "val_accuracy", "val_mean_iou")
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
     def plot(self, path: FilePath | None = None, *, title: str | None = None) -> "Figure":

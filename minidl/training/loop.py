@@ -24,7 +24,7 @@ from minidl.training.callbacks import Callback, EachEpoch, EarlyStopping, Run, r
 from minidl.training.checkpoints import Checkpoint
 from minidl.training.evaluation import Evaluation, measure
 from minidl.training.history import History
-from minidl.training.metrics import RunningMetrics
+from minidl.training.metrics import RunningMetrics, mean_iou
 from minidl.training.preparation import check_optimizer, prepare
 from minidl.training.recovery import Snapshot
 from minidl.training.schedules import Schedule, check_schedule, has_run_out
@@ -42,6 +42,7 @@ def fit(
     *,
     optimizer: Optimizer | None = None,
     loss: Loss | None = None,
+    ignore_index: int | None = None,
     epochs: int = 1,
     batch_size: int = 32,
     validation: Data | None = None,
@@ -58,6 +59,7 @@ def fit(
 ) -> History:
     """Train `model` in place. The defaults are Adam, and the loss that suits outputs and labels.
 
+    Labels equal to `ignore_index`, such as a mask's 255, count for nothing.
     `clip_norm` limits the length of each step's gradient. `patience` turns on early stopping.
     `checkpoint` is a file written after each epoch, from which `resume=True` carries on exactly.
     Ctrl-C ends the run and keeps the model trained so far.
@@ -73,7 +75,7 @@ def fit(
         raise TypeError("resume is True or False: the file to resume from goes in `checkpoint`")
     if resume and checkpoint is None:
         raise ValueError("resume=True needs the checkpoint file to resume from")
-    setup = prepare(model, train, validation, loss)
+    setup = prepare(model, train, validation, loss, ignore_index)
     run = Run(model, check_optimizer(optimizer, model), hooks, History(), randomness.new_key())
     if schedule:
         check_schedule(schedule, run.optimizer, epochs)
@@ -192,10 +194,12 @@ class _Loop:
     def finish_epoch(self, metrics: RunningMetrics, started: float, epochs: int) -> None:
         run, history = self.run, self.run.history
         scores = {"loss": metrics.loss, "accuracy": metrics.accuracy, "lr": float(run.optimizer.lr)}
+        scores["mean_iou"] = mean_iou(metrics.iou)
         snapshot = self.checked_weights()
         if self.validation:
             result = self.finite_result(self.validation, "the validation loss")
             scores |= {"val_loss": result.loss, "val_accuracy": result.accuracy}
+            scores["val_mean_iou"] = result.mean_iou
         with self.interrupts:
             self.last_good = snapshot
             history.append(**scores, seconds=time.perf_counter() - started)

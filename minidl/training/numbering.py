@@ -22,7 +22,28 @@ def check_numbering(classes: Sequence[Any] | None, dataset: Dataset) -> None:
         )
 
 
-def match_classes(dataset: Dataset, classes: Sequence[Any] | None, output: Tensor) -> Dataset:
+def fill_ignored(dataset: Dataset, ignore_index: int | None) -> Dataset:
+    """With another of its labels in place of the ignored one, for code that looks for classes."""
+    if ignore_index is None or (kept := dataset.labels != ignore_index).all():
+        return dataset
+    if not kept.any():
+        raise ValueError(f"every label is {ignore_index}, which is ignored")
+    other = dataset.labels.flat[kept.argmax()]
+    return dataset._replace(labels=np.where(kept, dataset.labels, other))
+
+
+def match_classes(
+    dataset: Dataset, classes: Sequence[Any] | None, output: Tensor, ignore_index: int | None
+) -> Dataset:
+    filled = fill_ignored(dataset, ignore_index)
+    matched = _match(filled, classes, output)
+    if filled is dataset:
+        return matched
+    ignored = dataset.labels == ignore_index
+    return matched._replace(labels=np.where(ignored, dataset.labels, matched.labels))
+
+
+def _match(dataset: Dataset, classes: Sequence[Any] | None, output: Tensor) -> Dataset:
     count, names = class_count(output), dataset.classes
     if classes is not None and names is None:
         return _with_numerals_as_names(dataset, classes).with_classes(classes)

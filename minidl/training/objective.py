@@ -1,6 +1,7 @@
 """How outputs are scored against labels: the loss, and the class that each one picks."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,19 @@ from minidl.core import hooks
 from minidl.core.graph import Op
 from minidl.core.tensor import Tensor
 from minidl.ops.distances import mse
+from minidl.ops.labels import check_ignore_index
 from minidl.ops.losses import binary_cross_entropy, cross_entropy, one_vs_rest_loss
 from minidl.ops.probabilities import probability_function
-from minidl.tasks import ONE_CLASS, Loss, class_count, last_function, one_per_output, width
+from minidl.tasks import (
+    ONE_CLASS,
+    Loss,
+    are_rows,
+    class_count,
+    last_function,
+    one_per_output,
+    plain_loss,
+    width,
+)
 from minidl_kernels import Array
 
 TRIAL_BATCH = 8
@@ -21,7 +32,18 @@ OUR_LOSSES = mse, cross_entropy, binary_cross_entropy, one_vs_rest_loss
 class Objective(NamedTuple):
     loss: Loss
     classes: int | None  # None where accuracy means nothing, as in regression
+    per_pixel: bool  # whether each pixel has one of those classes
+    ignore_index: int | None
+    class_weights: Array | None  # if the loss divides by the sum of its labels' weights
     label_shape: Sequence[int] | None = None  # of one sample's label, if the loss needs it reshaped
+
+    def divisor(self, labels: Array) -> float:
+        """What a batch's mean loss divides by, and so its weight in the mean of many batches."""
+        if self.ignore_index is None and self.class_weights is None:
+            return len(labels)
+        kept = labels if self.ignore_index is None else labels[labels != self.ignore_index]
+        weights = self.class_weights
+        return kept.size if weights is None else float(weights[kept.astype(np.intp)].sum())
 
     def score(self, output: Tensor, labels: Tensor) -> Tensor:
         if self.label_shape is not None:
@@ -37,13 +59,39 @@ def check_loss(loss: Any) -> None:
         raise TypeError(f"loss must be a function, such as md.mse, not {loss!r}")
 
 
-def objective_for(task: str | None, output: Tensor, labels: Array, loss: Loss | None) -> Objective:
+def ignored_label(loss: Loss | None, ignore_index: int | None) -> int | None:
+    """The label to leave out, which may have been given to the loss."""
+    own, given = _options(loss).get("ignore_index"), check_ignore_index(ignore_index)
+    if len({own, given} - {None}) > 1:
+        raise ValueError(f"ignore_index is {given}, but the loss has ignore_index={own}")
+    return own if given is None else given
+
+
+def _options(loss: Any) -> dict[str, Any]:
+    return loss.keywords if type(loss) is partial and plain_loss(loss) in OUR_LOSSES else {}
+
+
+def objective_for(
+    task: str | None, output: Tensor, labels: Array, loss: Loss | None, ignore_index: int | None
+) -> Objective:
     loss = loss or _default_loss(task, output, labels)
+    plain, rows = plain_loss(loss), are_rows(labels, output)
     # Under another loss one plain output is no logit, so nothing says where its threshold is.
-    threshold = loss is binary_cross_entropy or last_function(output)
-    picks = task in ONE_CLASS and (width(output) > 1 or threshold)
-    objective = Objective(loss, class_count(output) if picks else None)
-    if loss in OUR_LOSSES or (width(output) > 1 and task != "regression"):
+    threshold = plain is binary_cross_entropy or last_function(output)
+    picks = task in ONE_CLASS and (width(output) > 1 or bool(threshold))
+    if ignore_index is not None and (plain is mse or (picks and rows)):
+        raise ValueError("ignore_index needs class numbers as labels, not one-hot rows or values")
+    if ignore_index is not None and plain in OUR_LOSSES:
+        loss = partial(loss, ignore_index=ignore_index)  # type: ignore[call-arg]
+    weight = None if rows else _options(loss).get("weight")
+    objective = Objective(
+        loss,
+        classes=class_count(output) if picks else None,
+        per_pixel=picks and output.ndim == 4,
+        ignore_index=ignore_index,
+        class_weights=None if weight is None else np.asarray(weight),
+    )
+    if plain in OUR_LOSSES or (width(output) > 1 and task != "regression"):
         return objective
     return _without_broadcasting(objective, output, labels)
 

@@ -25,7 +25,7 @@ from minidl_kernels import Array, Shape
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
-    """One row for each input."""
+    """One row for each input. For a segmentation, a row has an answer for each pixel."""
 
     outputs: Array  # as the last layer gave them, which is all that a regression needs
     probabilities: Array | None  # one column for each class; None for a regression
@@ -45,7 +45,8 @@ class Prediction:
     @property
     def tags(self) -> list[list[Any]]:
         """The names of all classes with a probability over 0.5, for a multi-label model."""
-        return [list(compress(self.classes, row > 0.5)) for row in self._chances()]
+        likely = (self._chances() > 0.5).reshape(len(self.outputs), -1, len(self.classes))
+        return [list(compress(self.classes, row.any(0))) for row in likely]
 
     def __repr__(self) -> str:
         rows = [["..."] if n is None else self._row(n) for n in abridged(len(self.outputs))]

@@ -9,6 +9,7 @@ from minidl.core import graph
 from minidl.core.tensor import Tensor
 from minidl.optim.clipping import check_max_norm, clip_grad_norm
 from minidl.runtime.purity import is_pure
+from minidl.tasks import plain_loss
 from minidl.training.callbacks import Callback, Run
 from minidl.training.objective import Objective
 
@@ -31,7 +32,7 @@ class TrainStep:
             raise ValueError("capture=True leaves no moment for a callback's after_backward")
         if capture:
             self.fast = Captured(self.plain)
-        elif capture is None and is_pure(objective.loss) and is_pure(run.optimizer):
+        elif capture is None and is_pure(plain_loss(objective.loss)) and is_pure(run.optimizer):
             self.fast = CapturedIfPure(self.plain)
 
     def __call__(self, *batch: Tensor) -> Outcome:
