@@ -23,7 +23,8 @@ _log = vectorize(np.log)
 
 
 def suits(x: Array) -> bool:
-    return 0 < x.shape[-1] <= MAX_LENGTH and x.size >= MIN_ELEMENTS * x.shape[-1]
+    length: int = x.shape[-1]
+    return 0 < length <= MAX_LENGTH and x.size >= MIN_ELEMENTS * length
 
 
 def log_softmax(x: Array) -> Array:
