@@ -1,15 +1,19 @@
 """What a model's outputs mean. It is decided from the training labels, and kept on the model."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from minidl.arity import check_input_count
 from minidl.core.tensor import Tensor
 from minidl.data import Dataset
 from minidl.nn import Module, observe
 from minidl.ops.activations import sigmoid
-from minidl.ops.losses import are_distributions, binary_cross_entropy, cross_entropy, mse
+from minidl.ops.distances import mae, mse
+from minidl.ops.labels import are_distributions
+from minidl.ops.losses import binary_cross_entropy, cross_entropy
 from minidl.ops.probabilities import probability_function
 from minidl.ops.softmax import softmax
 from minidl_kernels import Array
@@ -31,19 +35,27 @@ def task_of(model: Module) -> str | None:
     return model.task
 
 
+def plain_loss(loss: Any) -> Any:
+    """Without the options that `functools.partial` gave it. Any distance counts as `mse`."""
+    function = loss.func if type(loss) is partial else loss
+    return mse if function is mae else function
+
+
 def trial_output(model: Module, dataset: Dataset) -> Tensor:
     """The output for one sample. Getting it builds any layer that has no weights yet."""
     if not len(dataset):
         raise ValueError("the dataset has no samples")
-    x = Tensor(dataset[0][0][None], device=model.device)
-    x.preprocessing = dataset.preprocessing  # as a batch has it, for a pretrained model to read
+    check_input_count(model, len(dataset.inputs))
+    inputs = [Tensor(part[0][0][None], device=model.device) for part in dataset.inputs]
+    for x, part in zip(inputs, dataset.inputs):
+        x.preprocessing = part.preprocessing  # as a batch has it, for a pretrained model to read
     with model.evaluating(), observe(None):
-        return run_model(model, x)
+        return run_model(model, *inputs)
 
 
-def run_model(model: Module, x: Tensor) -> Tensor:
-    output = model(x)
-    if not isinstance(output, Tensor) or output.shape[:1] != x.shape[:1]:
+def run_model(model: Module, *inputs: Tensor) -> Tensor:
+    output = model(*inputs)
+    if not isinstance(output, Tensor) or output.shape[:1] != inputs[0].shape[:1]:
         raise TypeError("the model must return one tensor, with a row for each sample")
     return output
 
@@ -77,6 +89,7 @@ def choose_task(
 
     Rows that happen to be one-hot do not make a multi-label model a classifier.
     """
+    loss = plain_loss(loss)
     usual = binary_cross_entropy if task in ("multilabel", "one_vs_rest") else cross_entropy
     overruled = loss in (mse, cross_entropy, binary_cross_entropy) and loss is not usual
     has_classes = task is not None and task != "regression" and width(output) > 1
@@ -101,11 +114,25 @@ def one_per_output(labels: Array, output: Tensor) -> bool:
     return width(output) == 1 or labels.shape[1:] == output.shape[1:]
 
 
+def are_rows(labels: Array, output: Tensor) -> bool:
+    """Whether the labels have a value for each of several outputs, as one-hot rows have."""
+    return width(output) > 1 and labels.shape[1:] == output.shape[1:]
+
+
 def infer_task(output: Tensor, dataset: Dataset, loss: Loss | None) -> str | None:
     """None if the labels are something that only the user's own loss understands."""
-    labels, function = dataset.labels, last_function(output)
+    labels, function, loss = dataset.labels, last_function(output), plain_loss(loss)
     task: str | None
-    if width(output) == 1:
+    if output.ndim == 4 and width(output) == 1 and loss is None:
+        _refuse_8_bit_masks(labels)
+    if (
+        output.ndim == 4
+        and function == "sigmoid"
+        and loss is binary_cross_entropy
+        and _has_shades(labels)
+    ):
+        task = "regression"  # an autoencoder
+    elif width(output) == 1:
         task = _of_one_output(dataset, function, loss)
     elif one_per_output(labels, output):
         task = _of_rows(labels, function, loss)
@@ -153,6 +180,19 @@ def _has_two_values(labels: Array) -> bool:
     """As 0s and 1s have, smoothed or not."""
     low, high = labels.min(), labels.max()
     return bool(0 <= low < 0.5 < high <= 1 and ((labels == low) | (labels == high)).all())
+
+
+def _has_shades(labels: Array) -> bool:
+    """As pictures have. A mask has them only along its edges."""
+    return bool(np.mean((labels > 0) & (labels < 1)) > 0.1) and not _has_two_values(labels)
+
+
+def _refuse_8_bit_masks(labels: Array) -> None:
+    if labels.max() == 255 and np.isin(labels, (0, 1, 255)).all():
+        raise ValueError(
+            "these masks hold 255: divide them by 255 if it marks the object, or pass "
+            "ignore_index=255 if it marks pixels to leave out"
+        )
 
 
 def _refuse_smoothed(labels: Array) -> None:

@@ -75,6 +75,16 @@ def assert_same_as_plain(script, **options):
         (md.cross_entropy, np.eye(3)[LABELS]),
         (md.binary_cross_entropy, np.eye(3, dtype=int)[LABELS]),
         (md.mse, normal(6, 3)),
+        (
+            functools.partial(
+                md.cross_entropy, weight=[1, 2, 4], label_smoothing=0.1, ignore_index=9
+            ),
+            np.array([0, 1, 9, 9, 2, 1]),
+        ),
+        (
+            functools.partial(md.binary_cross_entropy, pos_weight=3, ignore_index=9),
+            np.array([[0, 1, 9], [1, 0, 0], [9, 9, 9]])[LABELS],
+        ),
         (lambda z, y: md.cross_entropy(z[np.array([0, 0, 5, 1, 2, 3])] * [1, 2, 3], y), LABELS),
     ],
 )
@@ -354,13 +364,6 @@ def test_on_the_cpu_it_is_the_plain_function():
 # Through fit
 
 PAIR = normal(22, 5, 5, 2), np.arange(22) % 3
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    launched, launch = [], graphs.CudaGraph.launch
-    monkeypatch.setattr(graphs.CudaGraph, "launch", lambda graph: launched.append(launch(graph)))
-    return launched
 
 
 def fitted(model, **options):

@@ -23,6 +23,7 @@ CALLS = {
     **{f: lambda f, a: [f(a, B.T), f(B, a[0]), f(a[0], a[1])] for f in (np.matmul, np.dot)},
     **{f: lambda f, a: [f([a, B]), f((a, a), axis=-1)] for f in (np.concatenate, np.stack)},
     **{f: lambda f, a: [f(a[None], 0, -1)] for f in (np.swapaxes, np.moveaxis)},
+    np.ndim: lambda f, a: [a * f(a)],
     np.invert: lambda f, a: [a * f(a > 1)],
     np.var: lambda f, a: [f(a), f(a, 0, ddof=1)],
     np.where: lambda f, a: [f(a > 1, a, 0.1 * a), f(B > 1, 0, a), f(B[0] > 1, a, B)],

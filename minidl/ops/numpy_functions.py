@@ -108,6 +108,7 @@ TABLE: dict[Any, Callable[..., Any]] = {
     np.split: split,
     np.pad: _pad,
     np.reshape: lambda a, shape: a.reshape(shape),
+    np.ndim: lambda a: a.ndim,
     np.ravel: lambda a: a.reshape(-1),
     np.squeeze: Tensor.squeeze,
     np.expand_dims: _reshaped_as(np.expand_dims),

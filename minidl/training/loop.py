@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from minidl.checks import check_int
 from minidl.core import graph
 from minidl.core.tensor import Tensor
 from minidl.data import Data, Dataset, batches
+from minidl.data.batching import as_tuple
 from minidl.nn import BatchNorm, Module
 from minidl.nn.module import held_in_eval
 from minidl.optim import Optimizer
@@ -22,13 +24,13 @@ from minidl.training.callbacks import Callback, EachEpoch, EarlyStopping, Run, r
 from minidl.training.checkpoints import Checkpoint
 from minidl.training.evaluation import Evaluation, measure
 from minidl.training.history import History
-from minidl.training.metrics import RunningMetrics
+from minidl.training.metrics import RunningMetrics, mean_iou
 from minidl.training.preparation import check_optimizer, prepare
 from minidl.training.recovery import Snapshot
-from minidl.training.schedules import Schedule, has_run_out
+from minidl.training.schedules import Schedule, check_schedule, has_run_out
 from minidl.training.step import TrainStep, forget_gradients
 
-Batch = tuple[Tensor, Tensor]
+Batch = tuple[Any, Tensor]
 INTERRUPTED = "interrupted"
 LARGE = 1e3  # a weight of this size may be a sign that the last update overshot
 READ_EVERY = 0.25  # seconds between looks at the metrics
@@ -40,12 +42,14 @@ def fit(
     *,
     optimizer: Optimizer | None = None,
     loss: Loss | None = None,
+    ignore_index: int | None = None,
     epochs: int = 1,
     batch_size: int = 32,
     validation: Data | None = None,
     shuffle: bool = True,
     steps_per_epoch: int | None = None,
     schedule: Schedule | None = None,
+    clip_norm: float | None = None,
     patience: int | None = None,
     callbacks: Sequence[Callback | Callable[[Run], object]] = (),
     checkpoint: str | os.PathLike[str] | None = None,
@@ -55,8 +59,10 @@ def fit(
 ) -> History:
     """Train `model` in place. The defaults are Adam, and the loss that suits outputs and labels.
 
-    `patience` turns on early stopping. `checkpoint` is a file written after each epoch, from which
-    `resume=True` carries on exactly. Ctrl-C ends the run and keeps the model trained so far.
+    Labels equal to `ignore_index`, such as a mask's 255, count for nothing.
+    `clip_norm` limits the length of each step's gradient. `patience` turns on early stopping.
+    `checkpoint` is a file written after each epoch, from which `resume=True` carries on exactly.
+    Ctrl-C ends the run and keeps the model trained so far.
     On a GPU, `capture` replays each step as a graph; by default, if all its parts are minidl's own.
     """
     epochs, batch_size = check_int(epochs, "epochs"), check_int(batch_size, "batch_size")
@@ -69,10 +75,14 @@ def fit(
         raise TypeError("resume is True or False: the file to resume from goes in `checkpoint`")
     if resume and checkpoint is None:
         raise ValueError("resume=True needs the checkpoint file to resume from")
-    setup = prepare(model, train, validation, loss)
+    setup = prepare(model, train, validation, loss, ignore_index)
     run = Run(model, check_optimizer(optimizer, model), hooks, History(), randomness.new_key())
-    step, parts = TrainStep(run, setup.objective, capture), (setup.train, setup.validation)
-    loop = _Loop(run, step, *parts, batch_size, shuffle, steps_per_epoch, verbose)
+    if schedule:
+        check_schedule(schedule, run.optimizer, epochs)
+    step = TrainStep(run, setup.objective, clip_norm, capture)
+    loop = _Loop(
+        run, step, setup.train, setup.validation, batch_size, shuffle, steps_per_epoch, verbose
+    )
     if checkpoint is not None:
         loop.checkpoint = Checkpoint(checkpoint, run, loop.settings())
         loop.checkpoint.open(resume)
@@ -176,7 +186,7 @@ class _Loop:
     def step(self, stream: Iterator[Batch], metrics: RunningMetrics) -> None:
         run = self.run
         x, y = next(stream)
-        metrics.add(*self.take_step(x, y), y)
+        metrics.add(*self.take_step(*as_tuple(x), y), y)
         run.step += 1
         for hook in run.callbacks:
             hook.after_step(run)
@@ -184,10 +194,12 @@ class _Loop:
     def finish_epoch(self, metrics: RunningMetrics, started: float, epochs: int) -> None:
         run, history = self.run, self.run.history
         scores = {"loss": metrics.loss, "accuracy": metrics.accuracy, "lr": float(run.optimizer.lr)}
+        scores["mean_iou"] = mean_iou(metrics.iou)
         snapshot = self.checked_weights()
         if self.validation:
             result = self.finite_result(self.validation, "the validation loss")
             scores |= {"val_loss": result.loss, "val_accuracy": result.accuracy}
+            scores["val_mean_iou"] = result.mean_iou
         with self.interrupts:
             self.last_good = snapshot
             history.append(**scores, seconds=time.perf_counter() - started)
