@@ -7,9 +7,10 @@ from minidl.core import hooks
 from minidl.core.graph import no_grad
 from minidl.core.tensor import Tensor
 from minidl.dlpack import from_dlpack
-from minidl.errors import CaptureError, ShapeError
+from minidl.errors import CaptureError, ShapeError, TraceError
 from minidl.explain.drawing import keep_small_values
 from minidl.gradcheck import gradcheck
+from minidl.graphs.tracing import trace
 from minidl.ops import numpy_functions, probabilities
 from minidl.ops.activations import relu, sigmoid, tanh
 from minidl.ops.batch_norm import batch_norm
@@ -46,6 +47,7 @@ __all__ = [
     "Function",
     "ShapeError",
     "Tensor",
+    "TraceError",
     "avg_pool2d",
     "batch_norm",
     "binary_cross_entropy",
@@ -99,6 +101,7 @@ __all__ = [
     "stack",
     "summary",
     "tanh",
+    "trace",
     "training",
     "upsample2d",
     "use_backend",

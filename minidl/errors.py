@@ -17,6 +17,10 @@ class CaptureError(RuntimeError):
     """A step does something that a replay could not repeat."""
 
 
+class TraceError(ValueError):
+    """A forward pass does something that a list of steps could not repeat."""
+
+
 class RenamedAttribute:
     """Another framework's name for something. Setting it would otherwise silently do nothing."""
 

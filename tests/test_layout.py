@@ -27,7 +27,7 @@ ENGINE = [
     "core",
     "ops dlpack",
     "nn optim data plots",
-    "accel models gradcheck arity",
+    "accel graphs models gradcheck arity",
     "tasks scales",
     "saving",
     "training",

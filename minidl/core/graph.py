@@ -23,6 +23,7 @@ class Op:
     backend: Backend  # `apply` sets these two
     needs_grad: Sequence[bool]  # for each input, whether anybody wants its gradient
     output_device: str | None = None  # if that is not the inputs'
+    differentiable = True  # if not, it has no `backward`, and takes its inputs' types as they are
 
     # Traits: facts for code that watches ops. Skip them at first: no gradient depends on them.
     elementwise = False  # each output reads only the values at its own position
@@ -33,6 +34,7 @@ class Op:
     rearranges = False  # it only moves values about, so they may be of any type
     monotone = False  # raising an input never lowers an output
     has_weights = False  # the inputs after the first are weights
+    buffers: Sequence[Any] = ()  # tensors that it uses beside its inputs, with no gradient
     keeps_probabilities = False  # given probabilities, its output must not pass for logits
 
     @property

@@ -73,7 +73,7 @@ class Min(Max):
 class Var(Reduction):
     def __init__(self, x_shape: Shape, axis: Any, keepdims: bool, ddof: float) -> None:
         super().__init__(x_shape, axis, keepdims)
-        self.freedom = max(self.count - ddof, 0.0)
+        self.ddof, self.freedom = ddof, max(self.count - ddof, 0.0)
 
     def forward(self, x: Array) -> Array:
         each, total = self.backend.map, self.backend.sum

@@ -1,6 +1,7 @@
 """Tensor, an array that remembers how it was computed, and `apply`, which makes it remember."""
 
 import math
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -8,6 +9,7 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from minidl.checks import check_broadcast, check_matmul
@@ -25,6 +27,7 @@ from minidl.core.arithmetic import (
     Square,
     Subtract,
 )
+from minidl.core.constant import ArgMax, Detach, Logical
 from minidl.core.graph import Node, Op, grad_mode
 from minidl.core.movement import Index, Move, Reshape, Transpose, squeezed
 from minidl.core.reductions import Axis, Max, Mean, Min, Std, Sum, Var
@@ -41,7 +44,7 @@ NUMBERS = float, int, np.floating, np.integer
 def apply(op: Op, *inputs: Any) -> "Tensor":
     """Every op's function ends here. An input is a tensor, a float, or None for one left out."""
     inputs, device = _promote(op, inputs)
-    op.backend, wanted = backend_for(device), grad_mode.enabled
+    op.backend, wanted = backend_for(device), grad_mode.enabled and op.differentiable
     op.needs_grad = [wanted and isinstance(x, Tensor) and x.node is not None for x in inputs]
     return hook.run(op, inputs)
 
@@ -93,7 +96,7 @@ def _comparison(compare: np.ufunc) -> Callable[["Tensor", Any], Any]:
             return NotImplemented
         a, b = to_same_device(a, b)
         check_broadcast(a.shape, b.shape)
-        return Tensor.wrap(a.backend.xp.asarray(compare(a.array, b.array)), a.device)
+        return apply(Logical(compare), a, b)
 
     return method
 
@@ -136,7 +139,7 @@ class Tensor(Variable):
 
     def detach(self) -> "Tensor":
         """The same values, cut off from the graph."""
-        result = Tensor.wrap(self.array, self.device)
+        result = apply(Detach(), self)
         result.probabilities = self.probabilities and self.probabilities.detach()
         return result
 
@@ -160,7 +163,7 @@ class Tensor(Variable):
         return self * -1
 
     def __invert__(self) -> "Tensor":
-        return Tensor.wrap(self.backend.xp.asarray(~self.array), self.device)
+        return apply(Logical(np.invert), self)
 
     def __pow__(self, exponent: Any) -> "Tensor":
         is_square = isinstance(exponent, int | float) and exponent == 2
@@ -206,6 +209,10 @@ class Tensor(Variable):
     def min(self, axis: Axis = None, *, keepdims: bool = False) -> "Tensor":
         return apply(Min(self.shape, axis, keepdims), self)
 
+    def argmax(self, axis: int | None = None) -> "Tensor":
+        axis = None if axis is None else normalize_axis_index(operator.index(axis), self.ndim)
+        return apply(ArgMax(axis), self)
+
     def var(self, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> "Tensor":
         """As in NumPy, it divides by the count less `ddof`. PyTorch's default is `ddof=1`."""
         return apply(Var(self.shape, axis, keepdims, ddof), self)
@@ -240,7 +247,7 @@ class Tensor(Variable):
         if device == self.device and (dtype is None or self.dtype == dtype):
             return self
         dtype = choose_dtype(self.dtype, self.dtype if dtype is None else dtype)
-        source = self if dtype.kind == "f" else Tensor.wrap(self.array, self.device)  # no gradient
+        source = self if dtype.kind == "f" else self.detach()
         result = apply(Move(device, dtype), source)
         result.preprocessing = self.preprocessing
         return result
@@ -303,7 +310,7 @@ def _promote(op: Op, inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], str]:
                 f"{op.name} got tensors on {places}: move them to one device with .to()"
             )
         alike = alike and x._value.dtype is dtype
-    if alike:
+    if alike or not op.differentiable:
         return inputs, device
     widest = "float64" if any(x.dtype == np.float64 for x in tensors) else "float32"
     promoted = tuple(x.to(dtype=widest) if isinstance(x, Tensor) else x for x in inputs)

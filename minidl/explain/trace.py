@@ -1,8 +1,8 @@
-"""Run a model once, unfused, and keep every op with its value. All else here reads that record."""
+"""A recorded pass, by layer and with its gradients. All else in this folder reads it."""
 
 import copy
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from minidl import tasks
-from minidl.core import graph, hooks
+from minidl.core import graph
 from minidl.core.graph import Node, Op
 from minidl.core.tensor import Tensor
-from minidl.nn import Module, Sequential, observe
+from minidl.graphs.recording import Call, Recorder, Value
+from minidl.nn import Module, Sequential
 from minidl.nn.built_in import Layer
 from minidl.ops.probabilities import final_logits
 from minidl.runtime import randomness
@@ -66,12 +67,11 @@ class Trace:
         self.layers: dict[str, Step] = {}  # each layer's output, and each op outside any layer
         self._groups: dict[str, Step] = {}  # the output of each Sequential
         self._names = {id(module): name for name, module in model.named_modules()}
-        self._inside: tuple[str, bool] = "", False  # the running module: its name; is it a layer?
         plain = use_backend("im2col") if backend_for("cpu").fuses else nullcontext()
         with inspecting(model), plain, graph.set_grad_enabled(True):
-            start = self._start(x)
-            with hooks.attached(self._note_op), observe(self._note_module):
-                self.output: Tensor = model(start)
+            call = Recorder(gradients_everywhere=True).run(model, self._start(x))
+        self.output: Tensor = call.result
+        self._note_all(call.body, "", False)
 
     def _start(self, x: Tensor) -> Tensor:
         """An input that wants a gradient gives even a frozen model a graph."""
@@ -82,38 +82,37 @@ class Trace:
         self.input = self.steps[start.node] = Step("input", start.numpy())
         return start
 
-    def _note_op(self, run: hooks.Run, op: Op, inputs: Sequence[Any]) -> Tensor:
-        result = run(op, inputs)
-        node = result.node
+    def _note_all(self, calls: list[Call], inside: str, in_layer: bool) -> None:
+        for call in calls:
+            if isinstance(call.what, Op):
+                self._note_op(call, call.what, inside, in_layer)
+            else:
+                self._note_module(call, call.what)
+
+    def _note_op(self, call: Call, op: Op, inside: str, in_layer: bool) -> None:
+        node = call.outputs[0].node
         if node is None or not any(source in self.steps for source in node.inputs):
-            return result
+            return
         # Cut the weights out of this graph, which is ours alone: their gradients are not wanted.
         node.inputs = [source if source in self.steps else None for source in node.inputs]
         op.needs_grad = tuple(source is not None for source in node.inputs)
         sources = [self.steps[source] for source in node.inputs if source]
-        name, in_layer = self._inside
-        arrays = [x.array if isinstance(x, Tensor) else x for x in inputs]
-        step = self.steps[node] = Step(name, result.numpy(), op, sources, arrays)
+        arrays = [x.array if isinstance(x, Value) else x for x in call.inputs]
+        step = self.steps[node] = Step(inside, _on_host(call.outputs[0]), op, sources, arrays)
         if not in_layer:
-            step.name = self._unused(f"{name}.{op_name(op)}".lstrip("."))
+            step.name = self._unused(f"{inside}.{op_name(op)}".lstrip("."))
             self.layers[step.name] = step
-        return result
 
-    def _note_module(self, module: Module, inputs: Any, forward: Callable[..., Any]) -> Any:
-        if module is self.model:
-            return forward(*inputs)
+    def _note_module(self, call: Call, module: Module) -> None:
         name = self._unused(self._names.get(id(module), type(module).__name__))
-        outer, self._inside = self._inside, (name, isinstance(module, Layer))
-        with graph.set_grad_enabled(True):  # even if its caller said no_grad
-            output = forward(*inputs)
-        self._inside = outer
-        if isinstance(output, Tensor):
-            step = self.steps.get(output.node) or Step(name, output.numpy())  # type: ignore[arg-type]
+        self._note_all(call.body, name, isinstance(module, Layer))
+        if isinstance(call.result, Tensor):
+            (output,) = call.outputs
+            step = self.steps.get(output.node) or Step(name, _on_host(output))  # type: ignore[arg-type]
             if step.op and step.name == f"{name}.{op_name(step.op)}":  # its last op speaks for it
                 del self.layers[step.name]
                 step.name = name
             (self._groups if isinstance(module, Sequential) else self.layers)[name] = step
-        return output
 
     def _unused(self, name: str) -> str:
         """A second use of a name is "name#2"."""
@@ -204,6 +203,10 @@ class Trace:
                 if step is until:
                     break
         return found
+
+
+def _on_host(value: Value) -> Array:
+    return Tensor.wrap(value.array, value.tensor.device).numpy()
 
 
 def op_name(op: Op) -> str:

@@ -86,7 +86,7 @@ class Module:
         try:
             if _thread.observer is None:
                 return self.forward(*inputs, **options)
-            return _thread.observer(self, inputs, lambda *x: self.forward(*x, **options))
+            return _thread.observer(self, inputs, functools.partial(self.forward, **options))
         except ShapeError as error:
             self._locate(error)
             raise

@@ -20,6 +20,7 @@ class Activation:
     backward: ClassVar[Formula]
     monotone = False  # it never decreases, so it may swap places with a max-pool
     uses_output: ClassVar[bool]
+    settings: ClassVar[dict[str, float]] = {}  # its function's other arguments
     name: ClassVar[str]  # that of its function
 
     def __init_subclass__(cls, name: str = "") -> None:

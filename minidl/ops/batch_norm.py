@@ -26,6 +26,7 @@ def input_grad(grad: Any, x: Any, mean: Any, scale: Any, bias: Any, offset: Any,
 
 class BatchNorm(Op):
     has_weights = True
+    momentum: float  # with which `batch_norm` has moved the running statistics
     formulas: tuple[Formula, Formula, Formula] = normalized, summands, input_grad
 
     def __init__(self, mean: Array, variance: Array, eps: float, batch_axes: Shape) -> None:
@@ -111,7 +112,9 @@ def batch_norm(
     else:
         mean, variance = running[0].array, running[1].array
     batch_axes = tuple(range(x.ndim - 1)) if training else ()
-    return apply(BatchNorm(mean, variance, float(eps), batch_axes), x, weight, bias)
+    op = BatchNorm(mean, variance, float(eps), batch_axes)
+    op.buffers, op.momentum = running, float(momentum)
+    return apply(op, x, weight, bias)
 
 
 def _batch_statistics(x: Tensor, running: list[Tensor], momentum: float) -> tuple[Array, Array]:

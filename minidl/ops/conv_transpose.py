@@ -26,9 +26,10 @@ class ConvTranspose2d(Op):
     has_weights = True
     back_window: Window
 
-    def __init__(self, y_shape: Shape, window: Window, groups: int) -> None:
+    def __init__(self, y_shape: Shape, window: Window, groups: int, output_padding: Size) -> None:
         """`window` is that of the convolution that leads from the output to the input."""
         self.y_shape, self.back_window, self.groups = y_shape, window, groups
+        self.output_padding = output_padding
 
     def forward(self, x: Array, w: Array, bias: Array | None) -> Array:
         self.x, self.w = x, w
@@ -65,7 +66,7 @@ def conv_transpose2d(
     lengths = output_size(x.shape, size, stride, padding, output_padding, dilation)
     y_shape = check_enlarged((len(x), *lengths, channels))
     window = window_over(y_shape, size, stride, padding, dilation)
-    return apply(ConvTranspose2d(y_shape, window, groups), x, w, bias)
+    return apply(ConvTranspose2d(y_shape, window, groups, output_padding), x, w, bias)
 
 
 def output_size(

@@ -25,7 +25,7 @@ class ReLU6(Activation):
 @lru_cache(maxsize=64)  # the slope is compiled into the formulas, so keep them
 def _leaky(slope: float) -> type[Activation]:
     class LeakyReLU(Activation, name="leaky_relu"):
-        monotone = slope >= 0
+        monotone, settings = slope >= 0, {"slope": slope}
 
         def forward(x: Any) -> Any:
             return np.where(x > 0, x, x * slope)

@@ -27,7 +27,8 @@ class Probabilities(NamedTuple):
     axis: int = -1  # of the logits, along which a softmax was taken
 
     def detach(self) -> "Probabilities":
-        return self._replace(logits=None if self.logits is None else self.logits.detach())
+        x = self.logits
+        return self._replace(logits=None if x is None else Tensor.wrap(x._value, x.device))
 
     def rearrange(self, x: Tensor) -> Tensor:
         """Move the logits, or anything of their shape, as the probabilities have been moved."""

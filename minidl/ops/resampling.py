@@ -1,6 +1,7 @@
 """Upsampling, and padding with an image's own pixels: new rows and columns mixed from the old."""
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -32,7 +33,9 @@ class Resample(Op):
 
 
 class Upsample2d(Resample):
-    name = "Upsample2d"
+    def __init__(self, lines: Iterable[SparseMatrix], scale: Any, size: Any, mode: str) -> None:
+        super().__init__(*lines)
+        self.scale, self.size, self.mode = scale, size, mode
 
 
 class PadWithPixels(Resample):
@@ -40,6 +43,7 @@ class PadWithPixels(Resample):
 
     def __init__(self, x_shape: Shape, sides: list[Pair], mode: str) -> None:
         super().__init__(*(_padded(n, both, mode) for n, both in zip(x_shape[1:3], sides)))
+        self.widths, self.mode = [(0, 0), *sides, (0, 0)], mode
         before, after = zip(*sides)
         self.window = Window((1, 1), before=before, after=after)  # where the image now lies
 
@@ -81,7 +85,7 @@ def upsample2d(
     if 0 in new:
         raise ShapeError(f"a scale of {scale} leaves nothing of images of shape {x.shape}")
     check_enlarged((len(x), *new, x.shape[3]))
-    return apply(Upsample2d(*map(interpolation, old, new, steps)), x)
+    return apply(Upsample2d(map(interpolation, old, new, steps), scale, size, mode), x)
 
 
 def check_mode(mode: str) -> str:

@@ -41,6 +41,10 @@ class Split(Op):
 
     rearranges = elementwise = True
 
+    def __init__(self, indices_or_sections: Any, axis: int, parts: int) -> None:
+        self.indices_or_sections = np.asarray(indices_or_sections).tolist()
+        self.axis, self.parts = axis, parts
+
     def forward(self, x: Array) -> Array:
         return x
 
@@ -114,7 +118,7 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     cuts = [0, *(slice(cut).indices(x.shape[axis])[1] for cut in cuts), x.shape[axis]]
     if cuts != sorted(cuts):
         raise ValueError(f"the positions to split at must be in order, not {indices_or_sections}")
-    whole = apply(Split(), x)
+    whole = apply(Split(indices_or_sections, axis, len(cuts) - 1), x)
     return [apply(Part(axis, cuts, number), whole) for number in range(len(cuts) - 1)]
 
 

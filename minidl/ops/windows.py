@@ -14,6 +14,10 @@ Padding = str | int | Pair | tuple[Pair, Pair]
 MARGIN = 128  # any image may be padded this far, and a larger one by its own size
 
 
+class SameWindow(Window):
+    """One whose padding was "same", and so would differ at another size of image."""
+
+
 def margins(padding: Any) -> str | tuple[Pair, Pair]:
     """The word "same", or (before, after) for the rows and for the columns."""
     if isinstance(padding, str):
@@ -63,7 +67,7 @@ def _place(shape: Shape, padding: Any, size: Pair, stride: Pair, dilation: Pair)
     # Kernels size buffers by these two, so cut short any that is too long ever to be taken.
     stride = min(stride[0], padded[0]), min(stride[1], padded[1])
     dilation = dilation[0] if size[0] > 1 else 1, dilation[1] if size[1] > 1 else 1
-    return Window(size, stride, dilation, before, after)
+    return (SameWindow if padding == "same" else Window)(size, stride, dilation, before, after)
 
 
 def _same(window: Window, length: int, axis: int) -> Pair:

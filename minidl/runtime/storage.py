@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, Literal, Self
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from minidl.errors import RenamedAttribute, ShapeError
@@ -161,10 +160,6 @@ class Storage:
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
-
-    def argmax(self, axis: int | None = None) -> Self:
-        axis = None if axis is None else normalize_axis_index(operator.index(axis), self.ndim)
-        return self.wrap(self.backend.xp.asarray(self.array.argmax(axis)), self.device)
 
     def describe(self) -> str:
         """The values, then the type and the device unless they are the usual ones."""

@@ -6,20 +6,24 @@ each other and to tensors by name, so whatever was shared stays shared.
 
 import math
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from minidl import nn
 from minidl.checks import check_int
 from minidl.core.tensor import Tensor
 from minidl.data.pixels import MAX_SIDE
-from minidl.nn.built_in import BUILT_IN, BuiltIn, is_built_in
+from minidl.nn.built_in import BUILT_IN, BuiltIn
+from minidl.nn.graph import is_described
 from minidl.nn.module import per_input
+from minidl.nn.programs import as_tuples
 from minidl_kernels import Shape
 
 Entry = dict[str, Any]
 
 MAX_DEPTH = 64
 MAX_LAYERS = 10_000  # counting a shared one each time that it is used
+MAX_RUN = 100_000  # steps of graphs in one forward pass
 MAX_INPUT = 4 * MAX_SIDE**2  # values in one example
 
 
@@ -35,19 +39,15 @@ def describe(model: nn.Module) -> dict[str, Entry]:
             "frozen": bool(module.frozen),
             "input_shape": module.input_shape,
         }
-        if isinstance(module, BuiltIn) and _is_unaltered(module, {key for key, _ in members}):
+        if isinstance(module, BuiltIn) and is_described(module):
             arguments = {k: v for k, v in module.arguments().items() if not callable(v)}  # no init
             entry |= {"type": type(module).__name__, "arguments": arguments}
+        elif isinstance(module, nn.Graph) and is_described(module):
+            entry |= {"custom": module._kind, "graph": module.to_json()}
         else:
             entry["custom"] = type(module).__name__
         table[name] = entry
     return table
-
-
-def _is_unaltered(module: BuiltIn, members: set[str]) -> bool:
-    """Its arguments would not recreate a subclass, nor a layer that was given more parts."""
-    usual = {*module.tensor_shapes(1), *module.child_names()}
-    return is_built_in(module) and members <= usual and "forward" not in vars(module)
 
 
 def assemble(table: Mapping[str, Entry]) -> dict[str, nn.Module]:
@@ -73,9 +73,11 @@ def assemble(table: Mapping[str, Entry]) -> dict[str, nn.Module]:
 
 
 def _construct(entry: Entry, children: dict[str, nn.Module]) -> nn.Module:
+    if "graph" in entry:
+        return nn.Graph.from_json(entry["custom"], children, entry["graph"])
     if entry["type"] not in BUILT_IN:
         raise ValueError(f"it has a layer of unknown type {entry['type']!r}")
-    arguments = {name: _tuples(value) for name, value in entry["arguments"].items()}
+    arguments = {name: as_tuples(value) for name, value in entry["arguments"].items()}
     module = BUILT_IN[entry["type"]].assemble(children, arguments)
     if children.keys() - module.child_names():
         raise ValueError(f"a {entry['type']} has parts or arguments that do not belong to it")
@@ -87,8 +89,26 @@ def _construct(entry: Entry, children: dict[str, nn.Module]) -> nn.Module:
     return module
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def check_graphs(model: nn.Module) -> None:
+    """That all that their steps name exists, and that one call cannot take too many steps."""
+
+    @cache
+    def steps(module: nn.Module) -> int:
+        if not isinstance(module, nn.Graph):
+            return 1 + sum(steps(m) for _, m in module.members() if isinstance(m, nn.Module))
+        counts = [0]
+        for program in module.programs():
+            layers = [module[name] for name in [*program.called(), *module._held]]
+            tensors = [module[name] for name in program.names()]
+            if not all(isinstance(m, nn.Module) for m in layers) or not all(
+                isinstance(t, Tensor) for t in tensors
+            ):
+                raise ValueError("a graph takes a layer for a tensor, or a tensor for a layer")
+            counts.append(len(program.steps) + sum(map(steps, layers)))
+        return max(counts)
+
+    if max(map(steps, model.modules())) > MAX_RUN:
+        raise ValueError(f"a call would take more than {MAX_RUN:,} steps")
 
 
 def tensor_shapes(layer: nn.Module, weight: Shape) -> dict[str, Shape]:
