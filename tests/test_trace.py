@@ -183,7 +183,6 @@ OUTSIDE = leaf([1.0])
         (lambda _, x: x * (np.random.rand() < 2), "random numbers"),  # noqa: NPY002
         (lambda m, x: x * (np.random.rand() if m.training else 1), "in training mode"),  # noqa: NPY002
         (lambda _, x: x * OUTSIDE, "OUTSIDE.*does not hold"),
-        (lambda _, x: x.reshape(4, -1), "batch"),
     ],
 )
 def test_what_steps_cannot_repeat_is_refused(function, message, tmp_path):

@@ -96,7 +96,7 @@ class Recorder:
         call = self._begin(op, [*inputs, *op.buffers])
         with self._inside_op():
             result = run(op, inputs)
-        call.outputs = [self.new_value(result)]
+        call.outputs = [self.new_value(result, computed=bool(inputs))]
         return result
 
     def _note_module(

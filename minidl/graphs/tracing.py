@@ -19,6 +19,7 @@ from minidl.nn.programs import Program, tensors_in
 
 BATCHES = 2, 3  # not 1, which broadcasts against anything
 VARIES = "depends on the batch size, a random number or a counter"
+UNTRACED = "its forward could not be traced"  # the reason quotes code, which a file must not hold
 # What a module knows beside its parts.
 FACTS = (
     "_training",
@@ -185,7 +186,7 @@ class Tracer:
         saved = {id(tensor) for tensor in self.model.state().values()}
         members = [(k, m) for k, m in module.members() if isinstance(m, Module) or id(m) in saved]
         parts = {name: m if self.flat else self.convert(m) for name, m in members}
-        programs: dict[str, Program | str] = {"train": self.training_problem or ""}
+        programs: dict[str, Program | str] = {"train": UNTRACED}
         for mode, drafts in self.drafts.items():
             own = _own(drafts, module)
             programs[mode] = (
