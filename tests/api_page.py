@@ -40,6 +40,8 @@ INTERNAL = {
     "output_shape",
     "weight_shape",
     "apply",
+    "run_step",
+    "programs",
 }
 INTERNAL |= {"finish", "append", "members", "arguments", "create", "initial", "assemble", "wrap"}
 INTERNAL |= {"is_shared", "static_buffer", "store", "conform", "describe", "child_names", "rule"}

@@ -1,5 +1,7 @@
 """A traced graph does what its model does, or the trace is refused with the line at fault."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -198,6 +200,13 @@ def test_a_tensor_that_goes_round_the_arguments_is_refused():
         md.trace(outer, X)
 
 
+def test_a_part_that_holds_its_owner_is_refused():
+    model = Custom(lambda m, x: x)
+    model.part = nn.Sequential(model)
+    with pytest.raises(md.TraceError, match="held by one of its own parts"):
+        md.trace(model, X)
+
+
 def test_a_model_that_cannot_be_traced_still_loads_into_its_class(tmp_path):
     def make():
         return Custom(lambda m, x: x * m.weight if x.sum() > 0 else x).build((3,))
@@ -302,6 +311,20 @@ def test_a_flat_trace_has_only_functions():
     graph = Tracer(model, [x := normal(1, 32, 32, 3)], flat=True).graph().eval()
     assert not graph.program().called()
     assert_close(graph(x), model(x))
+
+
+def test_a_file_of_version_2_with_graphs_opens():
+    """Never regenerate this file: it stands for those that people have saved."""
+    graph = md.load(Path(__file__).parent / "saving" / "graph_v2.safetensors")
+    model = md.load(Path(__file__).parent / "saving" / "graph_v2.safetensors", into=Net())
+    for training in False, True:
+        results = [(md.seed(0), each.train(training)(X))[1] for each in (graph, model)]
+        assert np.array_equal(*results)
+
+
+def test_a_model_whose_input_is_unknown_says_so(tmp_path):
+    with pytest.raises(ValueError, match="shape of its input was unknown"):
+        saved_and_loaded(Custom(lambda m, x: x), tmp_path)
 
 
 def first_step(info):

@@ -66,6 +66,9 @@ class Tracer:
         self.model, self.flat, self.examples = model, flat, [*map(np.asarray, examples)]
         if any(not x.shape or not len(x) for x in self.examples):
             raise ValueError("each example must be a batch of at least one")
+        for module in model.modules():
+            if any(module in m.modules() for _, m in module.members() if isinstance(m, Module)):
+                raise TraceError(f"{type(module).__name__} is held by one of its own parts")
         self.preprocessing = [getattr(x, "preprocessing", None) for x in examples]
         if not all(module.built for module in model.modules()):
             model.build(*(x.shape[1:] for x in self.examples))

@@ -90,9 +90,12 @@ class LoadPlan:
 
     def find_modules(self, into: nn.Module | None) -> None:
         if into is None and (custom := without_steps(self.table)):
+            why = "could not be traced (md.trace says why)"
+            if self.shapes[""] is None:
+                why = "was not traced, since the shape of its input was unknown"
             raise ValueError(
-                f"it uses the class {custom[0]!r:.60}, whose forward could not be traced "
-                "(md.trace says why): make the model in Python, and call md.load(path, into=model)"
+                f"it uses the class {custom[0]!r:.60}, whose forward {why}: make the model in "
+                "Python, and call md.load(path, into=model)"
             )
         self.modules = (
             architecture.assemble(self.table) if into is None else dict(into.named_modules())

@@ -146,8 +146,7 @@ def test_a_plain_function_stands_in_for_a_layer(tmp_path):
     assert_close(model(X), (sums * np.tanh(sums)).mean((1, 2)))
     assert not all(map(is_pure, model[:1][0].modules()))  # its Python must run at every step
     md.save(model, path)
-    with pytest.raises(ValueError, match="into=model"):
-        md.load(path)
+    assert np.array_equal(md.load(path)(X), model(X))
     assert np.array_equal(md.load(path, into=make())(X), model(X))
 
 

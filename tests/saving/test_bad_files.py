@@ -129,10 +129,11 @@ def slots(value):
             yield from slots(value[key])
 
 
-def test_fuzzed_descriptions_load_and_save_again_or_are_refused(path):
+@pytest.mark.parametrize("good", [GOOD, GOOD.with_stem("graph_v2")])
+def test_fuzzed_descriptions_load_and_save_again_or_are_refused(path, good):
     rng, refused = random.Random(0), 0
     for _ in range(400):
-        arrays, info = saving.read_file(GOOD)
+        arrays, info = saving.read_file(good)
         holder, key = rng.choice(list(slots(info)))
         if rng.random() < 0.2:
             del holder[key]

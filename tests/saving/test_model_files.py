@@ -100,7 +100,7 @@ def test_a_model_comes_back_whole(path, dtype):
 
 
 def test_every_public_layer_can_be_saved():
-    public = {getattr(nn, name) for name in nn.__all__} - {nn.Module, nn.observe}
+    public = {getattr(nn, name) for name in nn.__all__} - {nn.Module, nn.Graph, nn.observe}
     assert public <= set(BUILT_IN.values())
 
 
@@ -164,8 +164,7 @@ def test_a_custom_module_loads_into_an_instance(path, built):
     assert fresh.gain is gain
     assert same_state(model, fresh)
     assert np.array_equal(fresh(X), model.eval()(X))
-    with pytest.raises(ValueError, match=r"'Net'.*into=model"):
-        md.load(path)
+    assert np.array_equal(md.load(path)(X), fresh(X))
     with pytest.raises(TypeError, match="instance"):
         md.load(path, into=Net)
 
@@ -180,8 +179,8 @@ def test_a_changed_built_in_is_not_saved_as_the_plain_one(path):
     for layer in Dense(2), masked:
         model = nn.Sequential(layer, input_shape=(3,))
         md.save(model, path)
-        with pytest.raises(ValueError, match="not built in"):
-            md.load(path)
+        assert isinstance(md.load(path)[0], nn.Graph)
+        assert np.array_equal(md.load(path)(X[:, 0, 0]), model(X[:, 0, 0]))
         assert same_state(model, md.load(path, into=copy.deepcopy(model)))
 
 

@@ -166,7 +166,9 @@ def test_mistakes_are_named(attempt, message):
         attempt(*pairs())
 
 
-def test_the_command_line_says_that_it_cannot_make_the_model(cli):
+def test_the_command_line_lists_the_layers_but_cannot_predict(cli):
     md.save(built(), "pair.safetensors")
-    status, _, errors = cli("summary pair.safetensors")
-    assert status and "'Siamese', which is not built in" in errors
+    assert cli("summary pair.safetensors")[0] == 0
+    Image.new("L", (8, 8)).save("photo.png")
+    status, _, errors = cli("predict pair.safetensors photo.png")
+    assert status and "2 inputs" in errors
