@@ -69,48 +69,51 @@ def _probabilities_grad(log_p: Any, target: Any, scale: Any) -> Any:
 
 
 class BinaryCrossEntropy(Entropy):
-    """-w t log(p) - (1 - t) log(1 - p) with p = sigmoid(logit), arranged so as not to overflow.
+    """-yes log(p) - no log(1 - p) with p = sigmoid(logit), arranged so as not to overflow.
 
-    Here `total` is t + (1 - t), which is 0 for an ignored label.
+    For a label t, `yes` is t times its weight and `no` is 1 - t. Their sum is the total.
     """
 
     def __init__(self, total: Any, count: Any, reduction: str, weight: Tensor | None = None):
         super().__init__(total, count, reduction)
-        self.weight = 1.0 if weight is None else weight.array
+        self.weight = weight if weight is None else weight.array
 
     def forward(self, logits: Array, targets: Array) -> Array:
-        self.operands = logits, targets, self.total, self.weight
+        yes, total = targets, self.total
+        if self.weight is not None:
+            yes = self.backend.map(np.multiply, targets, self.weight)
+            total = self.backend.map(lambda total, t, yes: total - t + yes, total, targets, yes)
+        self.operands = logits, yes, total
         terms = self.backend.map(_binary_entropy, *self.operands)
         return self.backend.xp.asarray(terms.sum() / self.count) if self.reduces else terms
 
     def backward(self, grad: Array) -> Gradients:
-        operands = *self.operands, self.backend.xp.asarray(grad / self.count)
+        scale, each = self.backend.xp.asarray(grad / self.count), self.backend.map
+        logits, weight = self.operands[0], 1.0 if self.weight is None else self.weight
         return [
-            self.backend.map(_binary_logits_grad, *operands),
-            self.backend.map(_binary_labels_grad, *operands) if self.needs_grad[1] else None,
-            self.backend.map(_binary_probabilities_grad, *operands)
+            each(_binary_logits_grad, *self.operands, scale),
+            each(_binary_labels_grad, logits, weight, scale) if self.needs_grad[1] else None,
+            each(_binary_probabilities_grad, *self.operands, scale)
             if self.probabilities_need_grad()
             else None,
         ]
 
 
-def _binary_entropy(logit: Any, target: Any, total: Any, weight: Any) -> Any:
-    yes, both = weight * target, total + (weight - 1) * target
-    return both * np.maximum(logit, 0) - logit * yes + both * np.log1p(np.exp(-abs(logit)))
+def _binary_entropy(logit: Any, yes: Any, total: Any) -> Any:
+    return total * np.maximum(logit, 0) - logit * yes + total * np.log1p(np.exp(-abs(logit)))
 
 
-def _binary_logits_grad(logit: Any, target: Any, total: Any, weight: Any, scale: Any) -> Any:
-    return (Sigmoid.forward(logit) * (total + (weight - 1) * target) - weight * target) * scale
+def _binary_logits_grad(logit: Any, yes: Any, total: Any, scale: Any) -> Any:
+    return (Sigmoid.forward(logit) * total - yes) * scale
 
 
-def _binary_labels_grad(logit: Any, target: Any, total: Any, weight: Any, scale: Any) -> Any:
-    minus_log_p = np.maximum(-logit, 0) + np.log1p(np.exp(-abs(logit)))
-    return ((weight - 1) * minus_log_p - logit) * scale
+def _binary_labels_grad(logit: Any, weight: Any, scale: Any) -> Any:
+    return ((weight - 1) * _binary_entropy(logit, 1, 1) - logit) * scale
 
 
-def _binary_probabilities_grad(logit: Any, target: Any, total: Any, weight: Any, scale: Any) -> Any:
-    yes = _probabilities_grad(np.log(Sigmoid.forward(logit)), weight * target, scale)
-    return yes - _probabilities_grad(np.log(Sigmoid.forward(-logit)), total - target, scale)
+def _binary_probabilities_grad(logit: Any, yes: Any, total: Any, scale: Any) -> Any:
+    log_p, log_q = np.log(Sigmoid.forward(logit)), np.log(Sigmoid.forward(-logit))
+    return _probabilities_grad(log_p, yes, scale) - _probabilities_grad(log_q, total - yes, scale)
 
 
 @pure
