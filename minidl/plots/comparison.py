@@ -41,7 +41,7 @@ def side_by_side(
     results = {name: row for name, row in rows.items() if name != "input"}
     are_masks = classes is not None or rows["output"].dtype.kind in "ib"
     painted, legend = _as_colours(results, classes) if are_masks else (_on_one_scale(results), {})
-    cell, per_line = min(1.8, 11 / columns), max(1, min(6, columns))
+    cell, per_line = min(1.8, 11 / columns), min(8, columns)
     result = figure(
         columns * cell + 0.3, len(rows) * cell + 0.25 * -(-len(legend) // per_line), title
     )

@@ -45,7 +45,7 @@ class Prediction:
     @property
     def tags(self) -> list[list[Any]]:
         """The names of all classes with a probability over 0.5, for a multi-label model."""
-        likely = (self._chances() > 0.5).reshape(len(self.outputs), -1, len(self.classes))
+        likely: Any = (self._chances() > 0.5).reshape(len(self.outputs), -1, len(self.classes))
         return [list(compress(self.classes, row.any(0))) for row in likely]
 
     def __repr__(self) -> str:

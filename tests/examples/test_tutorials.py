@@ -94,12 +94,17 @@ def test_flowers_pretrained(run):
     assert made["history"]["val_loss"][-1] < np.log(5)  # better than a guess
 
 
-@on_hardware
-def test_fashion(run, data_dir):
+@pytest.fixture
+def fashion(data_dir):
     roots = (root / "fashion-mnist" for root in (data_dir, catalog.SYSTEM_DATA))
     folder = next((root for root in roots if any(root.glob("*-ubyte.gz"))), None)
     require(folder, "Fashion-MNIST's IDX files")
-    made = run("fashion", "curves network predictions", "--epochs", 30, "--data", folder)
+    return folder
+
+
+@on_hardware
+def test_fashion(run, fashion):
+    made = run("fashion", "curves network predictions", "--epochs", 30, "--data", fashion)
     assert sizes(made["model"]) == (1_579, [])
     assert (len(made["train"]), len(made["test"])) == (18_900, 2_100)
     assert made["errors"][-1] < made["errors"][0] / 2
@@ -129,3 +134,19 @@ def test_faces_at_full_size(run):
     require(find_spec("scipy"), "SciPy")
     made = run("faces", "curves test_faces", "--epochs", 1, "--size", 64)
     assert sizes(made["model"])[1] == [60, 30, 26, 13]
+
+
+@on_hardware
+def test_denoise(run, fashion):
+    made = run("more/denoise", "denoised", "--epochs", 4, "--count", 2000, "--data", fashion)
+    assert made["model"].task == "regression"
+    assert made["errors"]["autoencoder"] < made["errors"]["noisy input"] * 0.8
+
+
+@on_hardware
+def test_segment(run, fashion):
+    made = run("more/segment", "masks", "--epochs", 2, "--count", 200, "--data", fashion)
+    result, masks = made["result"], made["test"].labels
+    assert result.confusion.sum() == (masks != 255).sum() < masks.size
+    assert made["share"] == pytest.approx(np.mean(masks[masks != 255] == 0))
+    assert result.mean_iou > 1.5 * made["share"] / 6
