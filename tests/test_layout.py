@@ -164,7 +164,7 @@ def test_a_planted_import_is_caught(part, source):
 
 
 def test_examples_use_only_public_names():
-    found = {p.name: private_names(p.read_text("utf-8")) for p in ROOT.glob("examples/*.py")}
+    found = {p.name: private_names(p.read_text("utf-8")) for p in ROOT.glob("examples/**/*.py")}
     assert found
     assert not any(found.values()), found
 
