@@ -133,14 +133,14 @@ class SGD(Optimizer):
         for group in self.by_group():
             check_range(momentum=group.momentum, weight_decay=group.weight_decay)
             if group.momentum:
-                self.initial_state, self.rule = {"velocity": 0}, self._with_momentum
+                self.initial_state, self.rule = {"velocity": 0}, self._momentum
 
     @staticmethod
     def _plain(w: Any, grad: Any, lr: Any, weight_decay: Any) -> Any:
         return w - lr * (grad + weight_decay * w)
 
     @staticmethod
-    def _with_momentum(
+    def _momentum(
         w: Any, grad: Any, velocity: Any, lr: Any, weight_decay: Any, momentum: Any, nesterov: Any
     ) -> Any:
         velocity = momentum * velocity + grad + weight_decay * w

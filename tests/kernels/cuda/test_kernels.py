@@ -138,7 +138,7 @@ def test_one_launch_updates_many_weights_each_with_its_own_settings(cuda, monkey
     """More than a table holds, of ragged sizes, some with gradients in factors."""
     monkeypatch.setattr(updates, "MIN_SIZE", 40)
     shapes = [(1 + number * 7 % 11, 1 + number % 9) for number in range(100)] + [(40, 77)]
-    settings, results = abs(normal(len(shapes), 3)), []
+    settings, results = abs(normal(len(shapes), 4)), []
     for backend in cuda, REFERENCE:
         changes = []
         for number, (rows, columns) in enumerate(shapes):
