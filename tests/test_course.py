@@ -144,3 +144,21 @@ def test_style_transfer():
 
     losses = descend([picture], loss_of, lr=0.1)
     assert losses[-1] < losses[0] / 2
+
+
+class Siamese(nn.Module):
+    def __init__(self):
+        self.embed, self.head = encoder(8), nn.Dense(1)
+
+    def forward(self, a, b):
+        return self.head(np.abs(self.embed(a) - self.embed(b)))
+
+
+def test_a_siamese_network():
+    others = np.roll(np.arange(16), 4) + np.arange(16) // 8  # half of them of the same class
+    pairs, model = (IMAGES, IMAGES[others % 16]), Siamese().build((16, 16, 1), (16, 16, 1))
+    same = (LABELS[others % 16] == LABELS).astype(int)
+    history = md.fit(
+        model, (pairs, same), epochs=25, optimizer=optim.AdamW(model.parameters(), 0.01)
+    )
+    assert history.loss[-1] < history.loss[0] / 2
