@@ -48,6 +48,34 @@ def _inconsistencies_reported() -> Iterator[None]:
         raise ValueError(one_line(error)) from None
 
 
+class Details:
+    """What a file says of a model's inputs and outputs, checked."""
+
+    def __init__(self, info: Mapping[str, Any], inputs: int) -> None:
+        self.classes, recipe = info["classes"], info["preprocessing"]
+        if self.classes is not None and not (
+            isinstance(self.classes, list)
+            and all(isinstance(name, str | int | float) for name in self.classes)
+        ):
+            raise ValueError("its classes must be a list of names or numbers")
+        self.preprocessing = None if recipe is None else Preprocessing.from_json(recipe)
+        if info.get("version") == 1:  # it kept neither, but a classifier's pictures have a range
+            span = self.preprocessing and self.classes and scales.range_of(self.preprocessing)
+            info = {"task": None, "input_range": span or None}
+        spans = tuple(map(_checked_range, per_input(info["input_range"])))
+        if len(spans) not in (1, inputs):
+            raise ValueError(f"it has {len(spans)} input ranges, and not as many inputs")
+        self.task, self.input_range = info["task"], spans if len(spans) > 1 else spans[0]
+        self.ignore_index = check_ignore_index(info.get("ignore_index"))
+        if self.task not in (*tasks.TASKS, None):
+            raise ValueError(f"its task, {self.task!r:.60}, is unknown")
+
+    def store_on(self, model: nn.Module) -> None:
+        model.classes, model.task, model.input_range = self.classes, self.task, self.input_range
+        model.ignore_index = self.ignore_index
+        set_preprocessing(model, self.preprocessing)
+
+
 class LoadPlan:
     """What loading will do. Making one checks everything and changes nothing."""
 
@@ -69,24 +97,8 @@ class LoadPlan:
         self.table: Mapping[str, Entry] = info["modules"]
         self.shapes = {name: architecture.input_shape(entry) for name, entry in self.table.items()}
         self.frozen = {name for name, entry in self.table.items() if entry["frozen"]}
-        self.trainable, self.classes = set(info["trainable"]), info["classes"]
-        if self.classes is not None and not (
-            isinstance(self.classes, list)
-            and all(isinstance(name, str | int | float) for name in self.classes)
-        ):
-            raise ValueError("its classes must be a list of names or numbers")
-        recipe = info["preprocessing"]
-        self.preprocessing = None if recipe is None else Preprocessing.from_json(recipe)
-        if info["version"] == 1:  # it kept neither, but a classifier's preprocessing has a range
-            span = self.preprocessing and self.classes and scales.range_of(self.preprocessing)
-            info = {"task": None, "input_range": span or None}
-        spans = tuple(map(_checked_range, per_input(info["input_range"])))
-        if len(spans) not in (1, len(per_input(self.shapes[""]))):
-            raise ValueError(f"it has {len(spans)} input ranges, and not as many inputs")
-        self.task, self.input_range = info["task"], spans if len(spans) > 1 else spans[0]
-        self.ignore_index = check_ignore_index(info.get("ignore_index"))
-        if self.task not in (*tasks.TASKS, None):
-            raise ValueError(f"its task, {self.task!r:.60}, is unknown")
+        self.trainable = set(info["trainable"])
+        self.details = Details(info, len(per_input(self.shapes[""])))
 
     def find_modules(self, into: nn.Module | None) -> None:
         if into is None and (custom := without_steps(self.table)):
@@ -165,10 +177,8 @@ class LoadPlan:
         for name, module in self.modules.items():
             module.frozen = name in self.frozen
             module.input_shape = self.shapes.get(name) or module.input_shape
-        self.model.classes, self.model.device = self.classes, self.model.device  # as `build` does
-        self.model.task, self.model.input_range = self.task, self.input_range
-        self.model.ignore_index = self.ignore_index
-        set_preprocessing(self.model, self.preprocessing)
+        self.model.device = self.model.device  # as `build` does
+        self.details.store_on(self.model)
         if self.is_new:
             with _inconsistencies_reported():
                 architecture.check_graphs(self.model)
