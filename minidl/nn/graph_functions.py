@@ -27,6 +27,7 @@ from minidl.ops import (
 )
 from minidl.ops.activations import Activate
 from minidl.ops.conv_transpose import ConvTranspose2d, conv_transpose2d
+from minidl.ops.modern_activations import erf
 from minidl.ops.resampling import PadWithPixels, Upsample2d, upsample2d
 from minidl.ops.selection import maximum, minimum, where
 from minidl.ops.windows import SameWindow
@@ -36,6 +37,7 @@ Options = dict[str, Any]
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {name: f for name, f in ACTIVATIONS.items() if name}
 FUNCTIONS |= {
+    "erf": erf,
     "less": operator.lt,
     "less_equal": operator.le,
     "greater": operator.gt,

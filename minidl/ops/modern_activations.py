@@ -55,6 +55,16 @@ class GELU(Activation):
         return grad * (0.5 * erfc(z) + x * density)
 
 
+class Erf(Activation):
+    monotone = True
+
+    def forward(x: Any) -> Any:
+        return 1 - erfc(x)
+
+    def backward(grad: Any, x: Any) -> Any:
+        return grad * np.exp(-(x * x)) * (2 / math.sqrt(math.pi))
+
+
 class HardSigmoid(Activation, name="hard_sigmoid"):
     monotone = True
 
@@ -91,6 +101,11 @@ def silu(x: Any) -> Tensor:
 def gelu(x: Any) -> Tensor:
     """x times the chance that a standard normal number is below x. The exact form, with erf."""
     return apply(Activate(GELU), as_tensor(x))
+
+
+def erf(x: Any) -> Tensor:
+    """The error function, from which other frameworks build their GELU."""
+    return apply(Activate(Erf), as_tensor(x))
 
 
 def hard_sigmoid(x: Any) -> Tensor:

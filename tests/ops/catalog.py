@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import minidl as md
+from minidl.ops.modern_activations import erf
 from tests.ops.calls import (
     BIG,
     Call,
@@ -101,6 +102,7 @@ CALLS = {
     "leaky_relu with a slope": activation("leaky_relu", "leaky_relu", -0.2),
     "silu": activation("silu", "silu"),
     "gelu": activation("gelu", "gelu"),
+    "erf": unary(erf, lambda torch, x: torch.erf(x)),
     "hard_sigmoid": activation("hard_sigmoid", "hardsigmoid"),
     "hard_swish": activation("hard_swish", "hardswish"),
     "softmax": along_axis("softmax"),
