@@ -53,6 +53,8 @@ class Tracer:
     `fixed_size`, no other size of picture is tried.
     """
 
+    batches = BATCHES
+
     def __init__(
         self,
         model: Module,
@@ -94,7 +96,7 @@ class Tracer:
     def inputs(self, batch: int | None = None, zoom: int = 1) -> list[Tensor]:
         inputs = []
         for x, preprocessing in zip(self.examples, self.preprocessing):
-            x = x[np.arange(batch or len(x)) % len(x)]
+            x = x[np.arange(len(x) if batch is None else batch) % len(x)]
             x = x.repeat(zoom, 1).repeat(zoom, 2) if x.ndim == 4 else x
             inputs.append(self.model._as_input(x, None))
             inputs[-1].preprocessing = preprocessing
@@ -117,7 +119,7 @@ class Tracer:
 
     def drafts_in(self, training: bool) -> list[Draft]:
         drafts, before = [], random_states(self.model)
-        for batch in BATCHES:
+        for batch in self.batches:
             recorder = WatchfulRecorder(self.model, self.whole)
             try:
                 self.record(recorder, training, batch)
