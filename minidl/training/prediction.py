@@ -135,7 +135,8 @@ def _pictures(model: Module, items: Any) -> Dataset:
     if model.preprocessing is None:
         raise ValueError(
             "this model does not know how to prepare a picture: train it with fit on an "
-            "image_folder, save it with like=dataset, or pass arrays"
+            "image_folder, save it with like=dataset, set model.preprocessing to a "
+            "data.Preprocessing, or pass arrays"
         )
     sources: list[Any] = []
     for item in items:
