@@ -11,6 +11,7 @@ from minidl.errors import CaptureError, ShapeError, TraceError
 from minidl.explain.drawing import keep_small_values
 from minidl.gradcheck import gradcheck
 from minidl.graphs.tracing import trace
+from minidl.onnx.loading import load
 from minidl.ops import numpy_functions, probabilities
 from minidl.ops.activations import relu, sigmoid, tanh
 from minidl.ops.batch_norm import batch_norm
@@ -32,7 +33,7 @@ from minidl.ops.softmax import log_softmax, softmax
 from minidl.runtime import numpy_calls
 from minidl.runtime.devices import set_backend, set_threads, use_backend
 from minidl.runtime.randomness import seed
-from minidl.saving import load, save
+from minidl.saving import save
 from minidl.training import evaluate, fit, predict, profile, summary
 
 # All that every op passes through. Fusion is innermost, since it may put the op off.

@@ -15,6 +15,7 @@ REMEDIES = {
     "slow": "slow: make test-rest",
     "PyTorch": "need PyTorch: .venv/bin/pip install torch",
     "Keras": "need Keras: .venv/bin/pip install -e '.[bench]'",
+    "ONNX": "need ONNX: .venv/bin/pip install -e '.[onnx]' onnxruntime onnxscript",
     "cuda device": "need an NVIDIA GPU: see docs/gpu.md",
     "CuPy": "emulate a GPU: install g++, and .venv/bin/pip install cupy-cuda13x nvidia-cuda-nvrtc",
     "MINIDL_DATA": "need real data: set MINIDL_DATA, as docs/data.md describes",

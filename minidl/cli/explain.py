@@ -2,13 +2,14 @@
 
 import argparse
 
-from minidl.cli.options import add_model, open_model, path, positive
+from minidl.cli.options import path, positive
+from minidl.cli.pictures import add_picture_model, open_picture_model
 from minidl.explain import write_page
 from minidl.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
+    add_picture_model(parser)
     add = parser.add_argument
     add("image", type=path, metavar="IMAGE")
     add("-o", "--out", type=path, required=True, metavar="PAGE", help="the .html file to write")
@@ -16,5 +17,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    page = write_page(open_model(args.model), args.image, args.out, channels=args.channels)
+    page = write_page(open_picture_model(args), args.image, args.out, channels=args.channels)
     print(f"Wrote {printable(str(page))}: open it in a browser")

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from minidl.cli.options import add_device, add_model, open_model, path
+from minidl.cli.options import add_device, path
+from minidl.cli.pictures import add_picture_model, open_picture_model
 from minidl.data.batching import UnreadablePictures
 from minidl.terminal import format_table, printable
 from minidl.training import Prediction, predict
@@ -17,7 +18,7 @@ Record = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
+    add_picture_model(parser)
     parser.add_argument("images", type=path, nargs="+", metavar="IMAGE_OR_FOLDER")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="with every class's probability")
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    model = open_model(args.model).to(args.device)
+    model = open_picture_model(args).to(args.device)
     pictures, problems = as_inputs(model, args.images), {}
     try:
         result = predict(model, pictures, verbose=True)

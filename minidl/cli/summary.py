@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = open_model(args.model)
+    model = open_model(args.model, args.size)
     if model.input_shape is None:
         raise ValueError(f"{args.model} does not record its input's size: save with like=dataset")
     print(summary(model), end="\n\n")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 
-from minidl.cli.options import add_device, add_seed, path, positive
+from minidl.cli.options import add_device, add_seed, dimensions, path, positive
 from minidl.cli.recipe import FOR_PHOTOS, FROM_SCRATCH, Options, Recipe
 from minidl.models.registry import READY_MADE
 from minidl.saving import save
@@ -34,7 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     start = partial(group.add_argument, dest="pretrained", action="store_const")
     start("--pretrained", const=True, help="a new head on frozen ImageNet weights")
     start("--from-scratch", const=False, help="random weights; needs no download")
-    add("--size", type=_size, metavar="N|HxW", help="of the network's input, or a table's images")
+    add(
+        "--size",
+        type=dimensions,
+        metavar="N|HxW",
+        help="of the network's input, or a table's images",
+    )
     add("--epochs", type=positive, metavar="N", help="default: 10 to 30, more for less data")
     add("--batch-size", type=positive, default=32, metavar="N", help="default: 32")
     add("--lr", type=_rate, metavar="RATE", help="Adam's first learning rate")
@@ -101,11 +106,6 @@ class _Saver(Callback):
             return self.path
         others = (self.path.with_stem(f"{self.path.stem}-{n}") for n in itertools.count(2))
         return next(path for path in itertools.chain([self.path], others) if not path.exists())
-
-
-def _size(text: str) -> tuple[int, int]:
-    height, _, width = text.lower().replace(",", "x").partition("x")
-    return positive(height.strip()), positive(width.strip() or height.strip())
 
 
 def _rate(text: str) -> float:
