@@ -69,7 +69,8 @@ def check_examples_apart(program: Program, model: Interpreter, shapes: list[Shap
     for theirs, ours in pairs:
         a, b = (np.ravel(np.asarray(x.laid_out(range(x.ndim)), float)) for x in (theirs, ours))
         tolerance = 1e-3 * np.abs(a[np.isfinite(a)]).max(initial=0)
-        if a.size != b.size or not np.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True):
+        is_batch = theirs.shape[:1] == (batch,) and a.size == b.size
+        if not is_batch or not np.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True):
             raise ValueError(
                 "its result for one example depends on the rest of the batch, or its first axis is "
                 "not a batch: export it with a batch of 1"

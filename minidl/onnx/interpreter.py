@@ -108,6 +108,7 @@ def fold(program: Program, inputs: Mapping[str, Value]) -> Program:
         constants={name: x.array for name, x in constants.items()},
         sources={name: x.source for name, x in constants.items() if x.source},
         shapes={name: x.shape for name, x in values.items()},
+        images={name for name, x in values.items() if x.order == NHWC and x.shape[0] == 1},
     )
 
 

@@ -22,7 +22,7 @@ Found = dict[str, Any]  # what each name stands for, and for each op its nodes, 
 class Rewriter:
     def __init__(self, program: Program) -> None:
         self.constants, self.sources = dict(program.constants), dict(program.sources)
-        self.shapes = program.shapes
+        self.shapes, self.images = program.shapes, program.images
         self.readers = Counter([*program.outputs, *(n for x in program.nodes for n in x.inputs)])
         self.producers: dict[str, Node] = {}
 
@@ -109,6 +109,24 @@ def _dense(rewriter: Rewriter, found: Found) -> Node | None:
     return replace(product, op="Dense", inputs=[found["x"], found["W"], found["B"]])
 
 
+def _flatten_as_nhwc(rewriter: Rewriter, found: Found) -> Node | None:
+    """Reorder a dense layer's weights once, instead of transposing every image that it is given."""
+    product: Node = (found.get("Gemm") or found["MatMul"])[-1]
+    (rows, w, *bias), x = product.inputs, found["x"]
+    shape, weight = rewriter.shapes[x], rewriter.constants[w]
+    is_flat = rewriter.shapes[rows] == (1, math.prod(shape)) and weight.ndim == 2
+    if not (is_flat and x in rewriter.images) or shape[2:] == (1, 1):
+        return None
+    if max(rewriter.readers[rows], rewriter.readers[w]) > 1 or product.attributes.get("transA"):
+        return None
+    weight = weight.T if product.attributes.get("transB") else weight
+    weight = weight.reshape(*shape[1:], -1).transpose(1, 2, 0, 3).reshape(weight.shape)
+    flatten = replace(rewriter.producers[rows], op="FlattenNHWC", inputs=[x], attributes={})
+    rewriter.producers[rows] = flatten
+    options = {name: value for name, value in product.attributes.items() if name != "transB"}
+    return replace(product, inputs=[rows, rewriter.constant(weight, w), *bias], attributes=options)
+
+
 def _layer_norm(rewriter: Rewriter, found: Found) -> Node | None:
     x, axes = found["x"], set()
     for mean in found["ReduceMean"]:
@@ -180,6 +198,11 @@ RULES: list[tuple[Any, Rule]] = [
     (("Mul", ("Mul", "x", ERF), 0.5), _activation("Gelu")),
     (("Mul", ("Mul", "x", 0.5), ERF), _activation("Gelu")),
     (("Mul", "x", ("Mul", ERF, 0.5)), _activation("Gelu")),
+    *(
+        ((op, (flatten, "x"), *weights), _flatten_as_nhwc)
+        for op, weights in [("Gemm", "WB"), ("Gemm", "W"), ("MatMul", "W")]
+        for flatten in ("Flatten", "Reshape")
+    ),
     (("Add", ("MatMul", "x", "W"), "B"), _dense),
     *(
         ((op, convolved, "C"), _into_convolution)

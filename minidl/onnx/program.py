@@ -28,6 +28,7 @@ class Program:
     sources: dict[str, str]  # for each constant that may be a weight, the initializer behind it
     metadata: dict[str, str]
     shapes: dict[str, Shape] = field(default_factory=dict)  # of every value, once it is folded
+    images: set[str] = field(default_factory=set)  # the NCHW values whose data lies as NHWC
 
 
 def live_nodes(nodes: list[Node], outputs: list[str]) -> list[Node]:

@@ -176,6 +176,7 @@ def test_it_runs_on_the_gpu(exported, torch, cuda, name):
 @pytest.mark.parametrize(
     ("name", "layers"),
     [
+        ("alexnet", {"MaxPool2D", "AvgPool2D", "Flatten", "Dense"}),
         ("mobile", {"SiLU", "ReLU6", "HardSigmoid", "HardSwish", "GlobalAvgPool2D"}),
         ("convnext", {"LayerNorm", "Dense", "GELU"}),
         ("unet", {"GroupNorm", "ConvTranspose2D", "Upsample2D"}),

@@ -26,6 +26,11 @@ def dense(step: Step, x: Value, w: Value, bias: Value | None = None) -> Value:
     return _along(step.layer(layer, w.source, **tensors), x, x.ndim - 1)
 
 
+@handles("FlattenNHWC")  # which is not ONNX's: see patterns.py
+def flatten_nhwc(step: Step, x: Value) -> Value:
+    return from_data(step.layer(nn.Flatten())(x.laid_out((2, 3, 1))), [1], 2)
+
+
 @handles("MatMul")
 def matmul(step: Step, a: Value, b: Value) -> Value:
     if b.source and b.ndim == 2 and not a.is_constant:

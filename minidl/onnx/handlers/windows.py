@@ -192,6 +192,7 @@ def pool(
 
 def _counted(axis: Axis, windows: int, with_padding: int) -> Array:
     """The share of each window that lies on the image, or on the padding that was asked for."""
-    starts: Array = np.arange(windows) * axis.stride - axis.before
+    starts = np.arange(windows) * axis.stride - axis.before
     low, high = (-axis.before, axis.length + axis.after) if with_padding else (0, axis.length)
-    return ((starts + axis.size).clip(max=high) - starts.clip(min=low)) / axis.size
+    inside: Array = np.minimum(starts + axis.size, high) - np.maximum(starts, low)
+    return inside / axis.size
