@@ -293,6 +293,7 @@ def many(m, x):
         md.conv_transpose2d(x, w, stride=2, padding=(1, 0), output_padding=(0, 1)),
         *(md.max_pool2d(x, 3, padding="same"), md.avg_pool2d(x, 2), md.leaky_relu(x, 0.3)),
         *(md.layer_norm(x, b, b, eps=0.1), md.group_norm(x, b, b, groups=3), md.log_softmax(x, 1)),
+        FUNCTIONS["erf"](x),
         *(md.batch_norm(x, b, b, training=True), md.dropout(x, 0.5, training=True) * 0),
     )
 
