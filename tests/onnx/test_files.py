@@ -63,6 +63,14 @@ def test_a_layer_that_is_called_twice_keeps_one_set_of_weights(write):
     assert len(model.parameters()) == 1
 
 
+def test_a_mask_is_folded_and_not_trained(write):
+    nodes = "a = Conv(x, w) m = ScatterND(zeros, i, u) y = Add(a, m)"
+    mask = {"zeros": np.zeros((2, 2), "f"), "i": [[0, 1], [1, 0]], "u": np.float32([-9, -9])}
+    model = md.load(write(nodes, "1, 1, 2, 2", w=normal(1, 1, 1, 1), **mask))
+    assert model(np.zeros((1, 2, 2, 1))).numpy().ravel().tolist() == [0, -9, -9, 0]
+    assert len(model.parameters()) == 1
+
+
 def test_a_pool_with_much_padding_can_be_saved(write, tmp_path):
     path = write("y = MaxPool<kernel_shape = [3, 3], pads = [2, 2, 2, 2]>(x)", "1, 1, 1, 1")
     md.save(md.load(path), tmp_path / "m.safetensors")

@@ -45,6 +45,16 @@ def arange(_: Step, start: Value, limit: Value, delta: Value, *, stash_type: int
     return Value.of((first + np.arange(count) * step).astype(start.array.dtype))
 
 
+@handles("ScatterND")
+def scatter(_: Step, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    """An assignment to a slice, as in making an attention mask."""
+    if reduction != "none" or not (x.is_constant and updates.is_constant):
+        raise UnsupportedError("a reduction, or values that depend on the input")
+    result = x.array.copy()
+    result[*np.moveaxis(indices.array, -1, 0)] = updates.array
+    return Value.of(result)
+
+
 @handles("Shape")
 def shape(_: Step, x: Value, *, start: int = 0, end: int | None = None) -> Value:
     return Value.of(np.array(x.shape[start:end], np.int64))
