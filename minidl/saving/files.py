@@ -22,7 +22,7 @@ def write_file(path: FilePath, arrays: Mapping[str, Any], info: Mapping[str, Any
     """Whatever happens meanwhile, `path` ends up holding its old contents or all of the new."""
     from safetensors.numpy import save
 
-    _refuse_picture(path)
+    refuse_picture(path)
     # safetensors copies an array's memory as it lies, which would scramble a transposed one.
     ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     signed = {CHECKSUM: _checksum(ordered, json.loads(_as_json(info))), **info}
@@ -68,11 +68,11 @@ def read_file(path: FilePath) -> tuple[dict[str, Array], dict[str, Any]]:
 
 def check_destination(path: FilePath, tensors: Iterable[Any] = ()) -> None:
     """Find out before training, not after it, that a file with these tensors cannot be saved."""
-    _refuse_picture(path)
+    refuse_picture(path)
     check_writable(path, sum(t.size * t.dtype.itemsize + USUAL_ENTRY for t in tensors) or 1)
 
 
-def _refuse_picture(path: FilePath) -> None:
+def refuse_picture(path: FilePath) -> None:
     """A slip of the shell's completion must not put a model in a picture's place."""
     if (target := Path(path).expanduser()).exists() and is_picture(target):
         raise FileExistsError(f"{path} is a picture: choose another name for the model")
