@@ -46,6 +46,12 @@ def torch():
 
 
 @pytest.fixture(scope="session")
+def onnx():
+    require(importlib.util.find_spec("onnx"), "ONNX")
+    return importlib.import_module("onnx")
+
+
+@pytest.fixture(scope="session")
 def data_dir():
     """The folder of real data sets."""
     require(os.environ.get("MINIDL_DATA"), "MINIDL_DATA, the folder of data sets")

@@ -30,6 +30,7 @@ ENGINE = [
     "accel graphs models gradcheck arity",
     "tasks scales",
     "saving",
+    "onnx",
     "training",
     "explain",
     "__init__",
@@ -50,12 +51,14 @@ RESERVED = {
     "llvmlite": {"minidl_kernels.cpu", "minidl_kernels.lab"},
     "cupy": {"minidl_kernels.cuda"},
     "torch": {"minidl_kernels.lab"},
+    "onnx": {"minidl.onnx"},
+    "onnxruntime": set(),
     "benchmarks": set(),
     "examples": set(),
     "tests": set(),
 }
 BACK_ENDS = {"minidl_kernels.cpu", "minidl_kernels.cuda"}
-HEAVY = {"numba", "llvmlite", "cupy", "matplotlib", "safetensors", "tqdm", "pooch", "torch"}
+HEAVY = {"numba", "llvmlite", "cupy", "matplotlib", "safetensors", "tqdm", "pooch", "torch", "onnx"}
 
 
 def imports(tree):
