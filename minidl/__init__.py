@@ -11,6 +11,7 @@ from minidl.errors import CaptureError, ShapeError, TraceError
 from minidl.explain.drawing import keep_small_values
 from minidl.gradcheck import gradcheck
 from minidl.graphs.tracing import trace
+from minidl.onnx.export import export
 from minidl.ops import numpy_functions, probabilities
 from minidl.ops.activations import relu, sigmoid, tanh
 from minidl.ops.batch_norm import batch_norm
@@ -62,6 +63,7 @@ __all__ = [
     "dropout",
     "evaluate",
     "explain",
+    "export",
     "fit",
     "flatten",
     "from_dlpack",

@@ -16,10 +16,11 @@ COMMANDS = {
     "predict": "classify pictures with a saved or pretrained model",
     "summary": "list a model's layers, classes and preprocessing",
     "explain": "write a web page that follows a picture through a model",
+    "export": "write a saved or pretrained model as an ONNX file",
     "bench": "time a ladder of convolution kernels, from naive loops to Winograd",
     "info": "show versions, CPU features, threads and GPU",
 }
-EXPECTED = (ValueError, OSError, FloatingPointError, MemoryError)
+EXPECTED = (ValueError, OSError, FloatingPointError, MemoryError, ModuleNotFoundError)
 
 
 class Parser(argparse.ArgumentParser):
