@@ -37,6 +37,13 @@ class Value:
     def stored_shape(self) -> Lengths:
         return tuple(self.shape[axis] for axis in self.order)
 
+    @property
+    def item_shape(self) -> Lengths:
+        """For the nodes that need to know every length but the first."""
+        if None in self.shape[1:]:
+            raise ValueError("it takes the batch for an axis of an image, which ONNX cannot")
+        return self.shape[1:]
+
     def axis(self, axis: int) -> int:
         """Where one of minidl's axes is in the file."""
         return self.order.index(axis % self.ndim)

@@ -19,7 +19,7 @@ FILTERS = (3, 2, 0, 1)  # ours are (height, width, in, out), and ONNX's (out, in
 
 
 def _window(image: Value, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> Window:
-    return window_over((1, *image.shape[1:]), size, stride, padding, dilation)
+    return window_over((1, *image.item_shape), size, stride, padding, dilation)
 
 
 def _geometry(window: Window) -> dict[str, Any]:
@@ -130,7 +130,7 @@ def _layer_norm(b: Builder, x: Value, weight: Value, bias: Value, eps: float) ->
 def _group_norm(b: Builder, x: Value, weight: Value, bias: Value, groups: int, eps: float) -> Value:
     """Each group as one channel of an instance norm, as PyTorch writes it."""
     order = channels_first(x.ndim)
-    name = b.reshape(b.get(x, order), (None, groups, math.prod(x.shape[1:]) // groups))
+    name = b.reshape(b.get(x, order), (None, groups, math.prod(x.item_shape) // groups))
     ones, zeros = b.constant(np.ones(groups), FLOAT), b.constant(np.zeros(groups), FLOAT)
     name = b.node("InstanceNormalization", name, ones, zeros, epsilon=eps)
     name = b.reshape(name, tuple(x.shape[axis] for axis in order))
@@ -138,7 +138,7 @@ def _group_norm(b: Builder, x: Value, weight: Value, bias: Value, groups: int, e
 
 
 def _upsample2d(b: Builder, x: Value, scale: Any, size: Any, mode: str) -> Value:
-    name, old, new = b.get(x, NCHW), np.array(x.shape[1:3]), np.array(b.expected[0].shape[1:3])
+    name, old, new = b.get(x, NCHW), np.array(x.item_shape[:2]), np.array(b.expected[0].shape[1:3])
     scales = new / old if scale is None else np.array(check_scale(scale))
     if mode == "bilinear":
         if (new == old).all() and (scales != 1).any():  # runtimes would copy, not interpolate

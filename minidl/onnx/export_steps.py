@@ -11,7 +11,7 @@ from minidl.core.tensor import Tensor
 from minidl.data import Preprocessing
 from minidl.data.preprocessing import normalize_steps, pixel_range
 from minidl.graphs.recording import Call
-from minidl.graphs.tracing import BATCHES, Tracer
+from minidl.graphs.tracing import Tracer
 from minidl.graphs.undoing import undone
 from minidl.models import Normalize
 from minidl.nn import Module
@@ -23,6 +23,7 @@ from minidl.onnx.export_builder import FLOAT, Builder, Value, file_order, fixed,
 from minidl_kernels import Array, Shape
 
 CONVERTERS = export_arithmetic.CONVERTERS | export_shaping.CONVERTERS | export_layers.CONVERTERS
+BATCHES = 2, 5  # each step runs at both, which shows the lengths that depend on the batch size
 
 
 class Translation:
@@ -44,7 +45,6 @@ class Translation:
             # The values that are `pixels * scale + shift`, with those three.
             self.rescaled: dict[Value, tuple[Value, Array, Array]] = {}
             self.values = [*map(self.normalized, self.inputs, recipes)]
-            # Each step runs at two batch sizes, which shows the lengths that depend on it.
             self.trials: list[list[Any]] = [tracer.inputs(batch) for batch in BATCHES]
             names = {id(module): name for name, module in model.named_modules()}
             layers = _layers(tracer.drafts["eval"][0].call)
