@@ -149,11 +149,24 @@ READY_MADE = [*md.models.registry.READY_MADE, "unet"]
     ("build", "name"),
     [*((tutorial, name) for name in NETWORKS), *((ready_made, name) for name in READY_MADE)],
 )
-def test_networks_need_no_transpose(export, build, name):
+def test_networks_need_no_transpose_and_come_back(export, build, name):
     model = as_if_trained(build(name))
     file = export(model)
     assert "Transpose" not in file.ops
     assert_same(file, model)
+    loaded, x = md.load(file.path), pixels(5, *model.input_shape)
+    assert_close(loaded(x).numpy(), *file(x))
+
+
+def test_a_classifier_of_normalised_pictures_comes_back(onnx, tmp_path):
+    model = md.models.small_cnn(2, input_shape=(8, 8, 3))
+    model.classes, model.task = ["cat", "dog"], "classification"
+    model.preprocessing = data.Preprocessing((8, 8), transform=NORMALIZE)
+    Image.fromarray((pixels(9, 12, 3) * 255).astype("uint8")).save(photo := tmp_path / "photo.png")
+    md.export(model, path := tmp_path / "model.onnx")
+    loaded = md.load(path)
+    assert (loaded.classes, loaded.task) == (model.classes, model.task)
+    assert_close(*(md.predict(m, [photo]).probabilities for m in (loaded, model)))
 
 
 def test_norms_between_convolutions_need_no_transpose(export):
@@ -243,6 +256,10 @@ def test_refusals(onnx, tmp_path, monkeypatch):
         md.export(Custom(lambda m, x: x if x.sum() > 0 else -x).build((3,)), path)
     with pytest.raises(ValueError, match="on integers"):
         md.export(Custom(lambda m, x: ~x.argmax(1)).build((3,)), path)
+    with pytest.raises(ValueError, match="leaves the size"):
+        md.export(nn.Upsample2D(1.1, mode="bilinear").build((4, 4, 1)), path)
+    with pytest.raises(ValueError, match="batch for an axis of an image"):
+        md.export(Custom(lambda m, x: md.max_pool2d(x[None], 1)).build((4, 1)), path)
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match=r"minidl\[onnx\]"):
         md.export(model, path)
