@@ -12,6 +12,7 @@ from minidl.explain.drawing import keep_small_values
 from minidl.gradcheck import gradcheck
 from minidl.graphs.tracing import trace
 from minidl.onnx.loading import load
+from minidl.onnx.export import export
 from minidl.ops import numpy_functions, probabilities
 from minidl.ops.activations import relu, sigmoid, tanh
 from minidl.ops.batch_norm import batch_norm
@@ -63,6 +64,7 @@ __all__ = [
     "dropout",
     "evaluate",
     "explain",
+    "export",
     "fit",
     "flatten",
     "from_dlpack",
