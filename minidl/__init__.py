@@ -11,8 +11,8 @@ from minidl.errors import CaptureError, ShapeError, TraceError
 from minidl.explain.drawing import keep_small_values
 from minidl.gradcheck import gradcheck
 from minidl.graphs.tracing import trace
+from minidl.onnx.exporting.writing import export
 from minidl.onnx.loading import load
-from minidl.onnx.export import export
 from minidl.ops import numpy_functions, probabilities
 from minidl.ops.activations import relu, sigmoid, tanh
 from minidl.ops.batch_norm import batch_norm

@@ -156,7 +156,7 @@ def test_snippets_and_commands_run(page, readers_folder, capsys, request):
     text = read(page)
     if "import torch" in text:
         request.getfixturevalue("torch")
-    if "torch.onnx" in text:
+    if "torch.onnx" in text or "minidl export " in text:
         request.getfixturevalue("onnx")
     if re.search(r"minidl train (?!.*cuda).*-o model\.safetensors", text):
         Path("model.safetensors").unlink()

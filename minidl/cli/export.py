@@ -3,7 +3,7 @@
 import argparse
 
 from minidl.cli.options import add_model, open_model, path
-from minidl.onnx.export import export
+from minidl.onnx.exporting.writing import export
 from minidl.terminal import printable
 
 
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = open_model(args.model)
+    model = open_model(args.model, args.size)
     if model.input_shape is None:
         raise ValueError(f"{args.model} does not record its input's size: save with like=dataset")
     export(model, args.out)

@@ -36,10 +36,8 @@ def add_picture_model(parser: argparse.ArgumentParser) -> None:
 def open_picture_model(args: argparse.Namespace) -> Module:
     names = None if args.classes is None else read_classes(args.classes)
     model = open_model(args.model, args.size)
-    if isinstance(model, Graph) and (model.program().inputs, len(model.program().results)) != (
-        1,
-        1,
-    ):
+    program = model.program() if isinstance(model, Graph) else None
+    if program and (program.inputs, len(program.results)) != (1, 1):
         raise ValueError(f"{args.model} has several inputs or outputs: open it with md.load")
     if model.preprocessing and (args.normalize or args.crop is not None):
         raise ValueError(f"{args.model} says how to prepare pictures: drop --normalize and --crop")

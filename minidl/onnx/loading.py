@@ -28,7 +28,7 @@ def load(
     if into is not None:
         raise ValueError("an ONNX file gives a model of its own, so it takes no `into`")
     if not find_spec("onnx"):
-        raise ValueError(f"{path} needs minidl's extra `onnx`: pip install onnx")
+        raise ModuleNotFoundError(f'{path} needs the extra "onnx": pip install onnx')
     from minidl.onnx import importing, reading
 
     file = Path(path).expanduser()

@@ -17,7 +17,7 @@ from benchmarks.contenders.with_minidl import module
 from benchmarks.networks import NETWORKS
 from minidl import data, nn
 from minidl.nn.graph_functions import FUNCTIONS
-from minidl.onnx.export_steps import CONVERTERS
+from minidl.onnx.exporting.steps import CONVERTERS
 from tests.arrays import assert_close, normal
 from tests.conftest import require
 from tests.test_trace import Custom, many

@@ -190,7 +190,7 @@ def test_what_is_too_large_is_refused_before_it_is_made(write, onnx, tmp_path):
 
 def test_without_the_extra_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(ValueError, match="extra `onnx`"):
+    with pytest.raises(ModuleNotFoundError, match='extra "onnx"'):
         md.load("m.onnx")
 
 

@@ -171,4 +171,4 @@ def test_the_command_line_lists_the_layers_but_cannot_predict(cli):
     assert cli("summary pair.safetensors")[0] == 0
     Image.new("L", (8, 8)).save("photo.png")
     status, _, errors = cli("predict pair.safetensors photo.png")
-    assert status and "2 inputs" in errors
+    assert status and "several inputs" in errors

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from minidl.onnx.export_arithmetic import Converter, broadcast
-from minidl.onnx.export_builder import FLOAT, NCHW, Builder, Value, channels_first, fixed, plain
-from minidl.onnx.export_shaping import pad
+from minidl.onnx.exporting.arithmetic import Converter, broadcast
+from minidl.onnx.exporting.builder import FLOAT, NCHW, Builder, Value, channels_first, fixed, plain
+from minidl.onnx.exporting.shaping import pad
 from minidl.ops.resampling import check_scale, upsample2d
 from minidl.ops.windows import window_over
 from minidl.runtime.devices import use_backend

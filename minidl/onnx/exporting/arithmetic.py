@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from minidl.onnx.export_builder import (
+from minidl.onnx.exporting.builder import (
     BOOL,
     FLOAT,
     INT,

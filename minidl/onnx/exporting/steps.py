@@ -18,11 +18,11 @@ from minidl.nn import Module
 from minidl.nn.graph import CONSTANT
 from minidl.nn.graph_functions import call_for
 from minidl.nn.programs import Operand, Step
-from minidl.onnx import export_arithmetic, export_layers, export_shaping
-from minidl.onnx.export_builder import FLOAT, Builder, Value, file_order, fixed, plain
+from minidl.onnx.exporting import arithmetic, layers, shaping
+from minidl.onnx.exporting.builder import FLOAT, Builder, Value, file_order, fixed, plain
 from minidl_kernels import Array, Shape
 
-CONVERTERS = export_arithmetic.CONVERTERS | export_shaping.CONVERTERS | export_layers.CONVERTERS
+CONVERTERS = arithmetic.CONVERTERS | shaping.CONVERTERS | layers.CONVERTERS
 BATCHES = 2, 5  # each step runs at both, which shows the lengths that depend on the batch size
 
 

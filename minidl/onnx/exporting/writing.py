@@ -15,8 +15,8 @@ from minidl.data.preprocessing import normalize_steps
 from minidl.files import FilePath, write_atomically
 from minidl.nn import Module
 from minidl.nn.module import per_input
-from minidl.onnx.export_builder import Node, Value, file_order
-from minidl.onnx.export_steps import Translation
+from minidl.onnx.exporting.builder import Node, Value, file_order
+from minidl.onnx.exporting.steps import Translation
 from minidl.runtime.devices import use_backend
 from minidl.saving.files import KEY, refuse_picture
 
@@ -42,7 +42,7 @@ def _check_arguments(model: Module, path: FilePath) -> None:
     if not isinstance(model, Module):
         raise TypeError(f"expected the model first and then the path, got {model!r:.60}")
     if not find_spec("onnx"):
-        raise ModuleNotFoundError('exporting needs the extra "onnx": pip install "minidl[onnx]"')
+        raise ModuleNotFoundError('exporting needs the extra "onnx": pip install onnx')
     refuse_picture(path)
     if Path(path).suffix.lower() != ".onnx":  # or a slip could replace the model's own file
         raise ValueError(f"the name of an ONNX file must end in .onnx, and {path} does not")

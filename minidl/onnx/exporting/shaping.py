@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from minidl.nn.graph_functions import decode
-from minidl.onnx.export_arithmetic import Converter, common_order
-from minidl.onnx.export_builder import (
+from minidl.onnx.exporting.arithmetic import Converter, common_order
+from minidl.onnx.exporting.builder import (
     FLOAT,
     Builder,
     Order,
