@@ -17,8 +17,10 @@ test: dev
 test-rest: dev
 	$(PYTEST) --rest $(ARGS)
 
+# The tests left out call kernels directly or only read data, so the switch changes nothing there.
 test-plain: dev
-	MINIDL_ACCEL=0 $(PYTEST) $(ARGS)
+	MINIDL_ACCEL=0 $(PYTEST) --ignore tests/data --ignore tests/kernels/cpu --ignore tests/kernels/lab \
+		--ignore tests/kernels/cuda/test_compiles.py $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -261,7 +261,7 @@ def test_refusals(onnx, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="batch for an axis of an image"):
         md.export(Custom(lambda m, x: md.max_pool2d(x[None], 1)).build((4, 1)), path)
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(ImportError, match=r"minidl\[onnx\]"):
+    with pytest.raises(ImportError, match=r"pip install onnx"):
         md.export(model, path)
     assert [*tmp_path.iterdir()] == [picture]
 
@@ -272,4 +272,4 @@ def test_the_command(cli, onnx, monkeypatch):
     assert onnx.load("m.onnx").graph.node[0].op_type == "Conv"
     monkeypatch.setitem(sys.modules, "onnx", None)
     status, _, errors = cli("export model.safetensors -o m.onnx")
-    assert status == 1 and "minidl[onnx]" in errors
+    assert status == 1 and "pip install onnx" in errors
