@@ -23,8 +23,6 @@ def check_int(value: Any, name: str, least: int = 1) -> int:
 
 def check_pair(value: Any, name: str, least: int = 1) -> Pair:
     """One number, or (rows, columns)."""
-    if type(value) is int and least <= value <= LARGEST:  # as nearly always, at every step
-        return value, value
     if not isinstance(value, (tuple, list)):
         return (check_int(value, name, least),) * 2
     if len(value) != 2:

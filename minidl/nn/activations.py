@@ -102,7 +102,9 @@ def check_activation(activation: Activation) -> str | Module | None:
 
 
 def activate(activation: str | Module | None, x: Tensor) -> Tensor:
-    return (activation if isinstance(activation, Module) else ACTIVATIONS[activation])(x)
+    if activation is None:
+        return x
+    return (ACTIVATIONS[activation] if isinstance(activation, str) else activation)(x)
 
 
 class Activated(BuiltIn):

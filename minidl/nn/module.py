@@ -81,7 +81,8 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        if self.input_shape or len(inputs) != 1 or not isinstance(inputs[0], Tensor):
+        is_tensor = len(inputs) == 1 and isinstance(inputs[0], Tensor)
+        if not is_tensor or (self.input_shape and inputs[0].shape[1:] != self.input_shape):
             inputs = tuple(map(self._as_input, inputs, cycle(per_input(self.input_shape))))
         try:
             if _thread.observer is None:

@@ -68,8 +68,7 @@ class GroupNorm(Op):
         """From each channel's sum, the mean of that channel's group."""
         (batch, pixels, channels), size = self.x.shape, sums.shape[-1] // self.groups
         means = sums.reshape(batch, self.groups, size).sum(2, keepdims=True) / (pixels * size)
-        result: Array = self.backend.xp.broadcast_to(means, (batch, self.groups, size)).copy()
-        return result.reshape(batch, 1, channels)
+        return means.repeat(size, 2).reshape(batch, 1, channels)  # type: ignore[no-any-return]
 
 
 def layer_norm(x: Any, weight: Any, bias: Any, *, eps: float = 1e-5) -> Tensor:

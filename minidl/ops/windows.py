@@ -30,9 +30,10 @@ def margins(padding: Any) -> str | tuple[Pair, Pair]:
 
 
 def window_over(shape: Shape, size: Size, stride: Size, padding: Padding, dilation: Size) -> Window:
-    size, stride = check_pair(size, "the size"), check_pair(stride, "stride")
-    dilation = check_pair(dilation, "dilation")
-    return _place(shape, margins(padding), size, stride, dilation)
+    try:
+        return _remembered(shape, size, stride, padding, dilation)
+    except TypeError:  # a list cannot be remembered
+        return _place(shape, size, stride, padding, dilation)
 
 
 def pool_window(shape: Shape, size: Size, stride: Size | None, padding: Padding) -> Window:
@@ -46,8 +47,9 @@ def pool_window(shape: Shape, size: Size, stride: Size | None, padding: Padding)
     return window
 
 
-@lru_cache(maxsize=1024)  # every step of training asks the same questions
-def _place(shape: Shape, padding: Any, size: Pair, stride: Pair, dilation: Pair) -> Window:
+def _place(shape: Shape, size: Any, stride: Any, padding: Any, dilation: Any) -> Window:
+    size, stride = check_pair(size, "the size"), check_pair(stride, "stride")
+    dilation, padding = check_pair(dilation, "dilation"), margins(padding)
     check_images(shape)
     window, lengths = Window(size, stride, dilation), shape[1:3]
     sides = [_same(window, lengths[i], i) for i in (0, 1)] if padding == "same" else padding
@@ -68,6 +70,10 @@ def _place(shape: Shape, padding: Any, size: Pair, stride: Pair, dilation: Pair)
     stride = min(stride[0], padded[0]), min(stride[1], padded[1])
     dilation = dilation[0] if size[0] > 1 else 1, dilation[1] if size[1] > 1 else 1
     return (SameWindow if padding == "same" else Window)(size, stride, dilation, before, after)
+
+
+# Every step of training asks the same questions.
+_remembered = lru_cache(maxsize=1024, typed=True)(_place)
 
 
 def _same(window: Window, length: int, axis: int) -> Pair:
