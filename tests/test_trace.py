@@ -162,7 +162,7 @@ def swallow(x):
         return x
 
 
-OUTSIDE = leaf([1.0])
+OUTSIDE, RNG = leaf([1.0]), np.random.default_rng(0)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,13 @@ OUTSIDE = leaf([1.0])
         (lambda _, x: x / len(x), r"x / len\(x\).*batch size"),
         (lambda _, x: x + np.zeros(x.shape), "np.zeros.*batch size"),
         (lambda _, x: md.stack([row * 2 for row in x]), "not the same each time"),
-        (lambda _, x: x * 2 if len(x) > 3 else x * 1, "another result on the examples"),
+        (lambda _, x: x * 2 if len(x) == 4 else x * 1, "another result on the examples"),
+        (lambda _, x: x * 2 if x.shape[0] > 100 else x, "batch size"),
+        (lambda _, x: x / max(len(x), 8), "max.*batch size"),
+        (lambda _, x: x[: len(x) // 2], "batch size"),
+        (lambda _, x: md.concatenate([x[i : i + 64] for i in range(0, len(x), 64)]), "batch size"),
+        (lambda m, x: m.freeze() and x * m.weight, "requires_grad `forward` has changed"),
+        (lambda _, x: x * (RNG.random() < 2), "random numbers"),
         (lambda m, x: x * count(m), "count.*a counter"),
         (lambda _, x: x + np.random.default_rng().random(3), "default_rng.*random number"),
         (lambda _, x: x * (np.random.rand() < 2), "random numbers"),  # noqa: NPY002
@@ -198,6 +204,13 @@ def test_a_tensor_that_goes_round_the_arguments_is_refused():
     outer.inner = inner
     with pytest.raises(md.TraceError, match=r"m\.skip.*not an argument"):
         md.trace(outer, X)
+
+
+def test_a_mode_that_forward_sets_is_refused():
+    model = Custom(lambda m, x: m.norm.eval()(x))
+    model.norm = nn.BatchNorm()
+    with pytest.raises(md.TraceError, match=r"in training mode.*norm\.eval.*has changed"):
+        md.trace(model.build(X.shape[1:]).train(), X)
 
 
 def test_a_part_that_holds_its_owner_is_refused():
@@ -236,7 +249,7 @@ def test_if_only_training_cannot_be_traced_the_file_still_predicts(tmp_path):
     [
         lambda _, x: md.flatten(x),
         lambda _, x: x * 2 if x.shape[1] < 100 else x,
-        lambda _, x: x * 2 if max(x.shape) < 100 else x,
+        lambda _, x: x * 2 if max(x.shape[1:]) < 100 else x,
         lambda _, x: nn.GlobalAvgPool2D()(x),
         lambda _, x: x * np.ones((8, 1)),
     ],

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -253,6 +254,11 @@ class Tensor(Variable):
         return result
 
     # How NumPy and Python see it
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
+        if self.node and not self.node.error and grad_mode.enabled:  # not after `backward`
+            numpy_calls.check_reader(sys._getframe(1))
+        return super().__array__(dtype, copy)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **options: Any) -> Any:
         function = ufunc if method == "__call__" else getattr(ufunc, method)

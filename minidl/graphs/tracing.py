@@ -12,7 +12,7 @@ from minidl.errors import TraceError
 from minidl.graphs.compiling import Draft, merge, same_values
 from minidl.graphs.recording import Call
 from minidl.graphs.undoing import random_states, undone
-from minidl.graphs.watchful import WatchfulRecorder
+from minidl.graphs.watchful import PRETENDED_BATCH, REAL_BATCH, WatchfulRecorder
 from minidl.nn import Graph, Module
 from minidl.nn.graph import is_described
 from minidl.nn.programs import Program, tensors_in
@@ -118,19 +118,25 @@ class Tracer:
         return [Draft(call, self.members[id(call.what)]) for call in calls]
 
     def drafts_in(self, training: bool) -> list[Draft]:
-        drafts, before = [], random_states(self.model)
-        for batch in self.batches:
+        drafts: list[Draft] = []
+        asked, before = False, random_states(self.model)
+        for batch in *self.batches, REAL_BATCH:
+            if batch == REAL_BATCH and not asked:
+                break
             recorder = WatchfulRecorder(self.model, self.whole)
+            recorder.pretends = batch == REAL_BATCH
             try:
                 self.record(recorder, training, batch)
             except TraceError:
                 raise
             except Exception as error:
-                raise TraceError(f"it fails on a batch of {batch}: {error}") from error
+                size = PRETENDED_BATCH if recorder.pretends else batch
+                raise TraceError(f"it fails on a batch of {size}: {error}") from error
             drafts += self.drafts_of(recorder.finished)
-        for module in self.scopes.values():
-            if own := _own(drafts, module):
-                merge(own, VARIES)
+            asked = recorder.asked_for_batch
+            for module in self.scopes.values():
+                if own := _own(drafts, module):
+                    merge(own, VARIES)
         if repr(random_states(self.model)) != repr(before):
             raise TraceError("it draws random numbers, which only md.dropout may")
         return drafts

@@ -1,8 +1,9 @@
 """A trace runs a model several times, and must leave no mark on it or on a seeded run."""
 
+import inspect
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,13 @@ from minidl.runtime import randomness
 
 
 def _generators(model: Module) -> list[np.random.Generator]:
-    held = (value for module in model.modules() for value in vars(module).values())
+    """Those that a module holds, or that its code names."""
+    held = [value for module in model.modules() for value in vars(module).values()]
+    code = [*(type(module).forward for module in model.modules()), *held]
+    for function in dict.fromkeys(filter(inspect.isfunction, code)):
+        with suppress(ValueError):  # it closes over a name that has no value yet
+            names = inspect.getclosurevars(function)
+            held += [*names.nonlocals.values(), *names.globals.values()]
     return [value for value in held if isinstance(value, np.random.Generator)]
 
 
@@ -29,7 +36,7 @@ def random_states(model: Module) -> list[Any]:
 def undone(model: Module) -> Iterator[None]:
     """Leave the model, its statistics and the random numbers as they were."""
     attributes = [(module, dict(vars(module))) for module in model.modules()]
-    arrays = [(tensor, tensor.array) for tensor in model.state().values()]
+    arrays = [(tensor, tensor.array, tensor.requires_grad) for tensor in model.state().values()]
     (python, numpy, *others), own = random_states(model), randomness.get_state()
     try:
         yield
@@ -37,7 +44,8 @@ def undone(model: Module) -> Iterator[None]:
         for module, before in attributes:
             vars(module).clear()
             vars(module).update(before)
-        for tensor, array in arrays:
+        for tensor, array, trained in arrays:
+            tensor.requires_grad = trained
             if tensor.array is not array:
                 tensor.replace(array)
         for generator, state in zip(_generators(model), others):

@@ -2,10 +2,12 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
-from minidl.core.graph import no_grad
+from minidl.core.graph import Op, no_grad
+from minidl.core.movement import Reshape
 from minidl.core.tensor import Tensor
 from minidl.graphs.recording import Call, Recorder, Value, frames, is_users, users_line
 from minidl.nn import Module, observe
@@ -13,8 +15,13 @@ from minidl.nn.graph import is_described
 from minidl.nn.programs import tensors_in
 from minidl.ops.batch_norm import batch_norm
 from minidl.runtime.watching import Access, Watcher, watched_by
+from minidl_kernels import Shape
 
 _current = threading.local()
+
+# Code may treat only a large batch differently, as by taking it in chunks. A real one would be
+# slow, so one pass has a batch of the first size, and tells `forward` that it has the second.
+REAL_BATCH, PRETENDED_BATCH = 7, 1031
 
 
 class WatchfulRecorder(Recorder, Watcher):
@@ -24,15 +31,28 @@ class WatchfulRecorder(Recorder, Watcher):
         self.whole = whole
         self.state = {id(tensor): name for name, tensor in model.state().items()}
         self.problem: str | None = None  # kept, not raised, since `forward` might catch it
+        self.pretends = False
+        self.asked_for_batch = False
+        self.settings: dict[int, bool] = {}  # by id, each mode and `requires_grad` at the start
         self.measuring: set[int] = set()  # by id, the modules whose code has asked for a size
 
     def run(self, model: Module, *inputs: Tensor) -> Call:
-        _current.recorder = self
+        _current.recorder, self.settings = self, _settings(model)
         try:
             with watched_by(self):
                 return super().run(model, *inputs)
         finally:
             _current.recorder = None
+
+    def _begin(self, what: Op | Module, inputs: Sequence[Any]) -> Call:
+        used = (
+            _settings(what)
+            if isinstance(what, Module)
+            else {id(x): x.requires_grad for x in tensors_in(inputs)}
+        )
+        if any(self.settings.get(key, now) != now for key, now in used.items()):
+            self.refuse("uses a part whose mode or requires_grad `forward` has changed")
+        return super()._begin(what, inputs)
 
     def call_module(
         self, module: Module, inputs: tuple[Any, ...], forward: Callable[..., Any]
@@ -76,6 +96,11 @@ class WatchfulRecorder(Recorder, Watcher):
         self.problem = self.problem or f"{users_line()} {reason}"
 
 
+def _settings(module: Module) -> dict[int, bool]:
+    modes = {id(m): m.training for m in module.modules()}
+    return modes | {id(tensor): tensor.requires_grad for tensor in module.state().values()}
+
+
 def _called_from(function: Any) -> bool:
     return any(frame.f_code is function.__code__ for frame in frames())
 
@@ -91,7 +116,27 @@ class Measured(Tensor):
 
     @property
     def shape(self) -> Any:
-        return _Shape(self._value.shape) if is_users(sys._getframe(1)) else self._value.shape
+        return self._shape_for(sys._getframe(1))
+
+    def __len__(self) -> int:
+        return self._shape_for(sys._getframe(1))[0] if self.ndim else super().__len__()
+
+    def _shape_for(self, caller: FrameType) -> Shape:
+        shape, recorder = self._value.shape, getattr(_current, "recorder", None)
+        if not (recorder and is_users(caller)):
+            return shape
+        recorder.asked_for_batch = True
+        lies = recorder.pretends and shape[:1] == (REAL_BATCH,)
+        return _Shape((PRETENDED_BATCH, *shape[1:]) if lies else shape)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """The one use of the batch size that steps can repeat."""
+        lengths = Reshape(shape).shape
+        if getattr(getattr(_current, "recorder", None), "pretends", False):
+            lengths = tuple(
+                n if n % PRETENDED_BATCH else n // PRETENDED_BATCH * REAL_BATCH for n in lengths
+            )
+        return super().reshape(lengths)
 
     @property
     def size(self) -> int:

@@ -87,6 +87,8 @@ def group_norm(x: Any, weight: Any, bias: Any, *, groups: int, eps: float = 1e-5
 
 
 def _checked(x: Any, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor]:
+    if weight is None or bias is None:
+        raise TypeError("a norm needs a weight and a bias: pass ones and zeros to change nothing")
     x = as_tensor(x, like=weight)
     weight, bias = as_tensor(weight, like=x), as_tensor(bias, like=x)
     if x.shape[-1:] in ((), (0,)) or not weight.shape == bias.shape == x.shape[-1:]:

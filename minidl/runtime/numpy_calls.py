@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,12 @@ EQUIVALENTS = {
     **dict.fromkeys(("dot", "einsum", "inner", "outer", "tensordot"), "a @ b"),
     **dict.fromkeys(("hstack", "vstack", "dstack"), "np.concatenate"),
 }
+
+REDUCING_CODE = "_wrapreduction", "_mean", "_var", "norm"  # NumPy's, behind sum, mean and so on
+LIST_ADVICE = (
+    "a list of tensors would drop their gradients: join them with md.stack, or detach() them if "
+    "you only want the values"
+)
 
 _signature = cache(inspect.signature)
 
@@ -67,10 +74,14 @@ def _refusal(function: Any) -> TypeError:
 def check_list(values: Any) -> None:
     """NumPy would read a list of tensors as plain numbers."""
     if isinstance(values, list | tuple) and any_requires_grad(values):
-        raise TypeError(
-            "a list of tensors would drop their gradients: join them with md.stack, or detach() "
-            "them if you only want the values"
-        )
+        raise TypeError(LIST_ADVICE)
+
+
+def check_reader(reader: FrameType) -> None:
+    """NumPy asks no tensor in a list before it computes with them. It only reads each."""
+    name = reader.f_code.co_name
+    if name in REDUCING_CODE and reader.f_globals.get("__name__", "").startswith("numpy."):
+        raise TypeError(LIST_ADVICE)
 
 
 def any_requires_grad(value: Any) -> bool:

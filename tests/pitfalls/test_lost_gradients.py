@@ -21,6 +21,10 @@ PAIR = normal(8, 3), np.arange(8) % 2
         (lambda x: np.linalg.norm(x, np.inf), "norm called in this way"),
         (lambda x: np.mean(x, dtype=float), "mean called in this way"),
         (lambda x: np.exp(x, out=np.ones(2)), "exp called in this way"),
+        (lambda x: np.sum([x.sum(), x.max()]), "md.stack"),
+        (lambda x: np.mean([x, x], axis=0), "md.stack"),
+        (lambda x: np.std([x, x]), "md.stack"),
+        (lambda x: np.linalg.norm([x, x]), "md.stack"),
         (lambda x: x * [x[0], x[1]], "md.stack"),
         (lambda x: md.dense(x, ([x[0], 1.0], [0.0, x[1]])), "md.stack"),
         (lambda x: md.mse(x, md.Tensor([x[1], x[0]])), "md.stack"),
@@ -57,6 +61,13 @@ def test_the_advice_gives_the_true_gradient():
     mask = x > 0
     ((mask * x + (1 - mask) * 0.1 * x).sum() + (x**2).sum().sqrt()).backward()
     assert_close(x.grad, [1 + 0.6, 0.1 - 0.8])
+
+
+def test_losses_can_be_averaged_after_their_backward_pass():
+    losses = [leaf([1.0, n]).sum() for n in (1.0, 3.0)]
+    for loss in losses:
+        loss.backward()
+    assert np.mean(losses) == 3
 
 
 def test_reading_keeps_working():
