@@ -13,13 +13,13 @@ from minidl.runtime import randomness
 
 
 def _generators(model: Module) -> list[np.random.Generator]:
-    """Those that a module holds, or that its code names."""
+    """Those that a module holds, or that its code can reach by name."""
     held = [value for module in model.modules() for value in vars(module).values()]
     code = [*(type(module).forward for module in model.modules()), *held]
     for function in dict.fromkeys(filter(inspect.isfunction, code)):
         with suppress(ValueError):  # it closes over a name that has no value yet
-            names = inspect.getclosurevars(function)
-            held += [*names.nonlocals.values(), *names.globals.values()]
+            held += inspect.getclosurevars(function).nonlocals.values()
+        held += function.__globals__.values()
     return [value for value in held if isinstance(value, np.random.Generator)]
 
 
