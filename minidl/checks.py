@@ -9,6 +9,7 @@ from minidl.errors import ShapeError
 from minidl_kernels import Pair, Shape
 
 LARGEST = 2**31 - 1  # of any one size, so that products of them stay exact in a kernel
+NUMBERS = float, int, np.floating, np.integer
 LONGEST_SIDE = 2**20
 NCHW_HINT = "; this looks like NCHW, but images are NHWC: use x.transpose(0, 2, 3, 1)"
 
@@ -32,7 +33,7 @@ def check_pair(value: Any, name: str, least: int = 1) -> Pair:
 
 def check_finite(value: Any, name: str) -> float:
     """A plain number. A tensor is refused, since it would get no gradient."""
-    if not isinstance(value, (float, int, np.floating, np.integer)):
+    if not isinstance(value, NUMBERS):
         raise TypeError(f"{name} must be a number, not {value!r:.60}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, not {value}")

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from minidl.checks import check_broadcast, check_matmul
+from minidl.checks import NUMBERS, check_broadcast, check_matmul
 from minidl.core import graph
 from minidl.core.arithmetic import (
     Abs,
@@ -38,8 +38,6 @@ from minidl.errors import ShapeError
 from minidl.runtime import numpy_calls
 from minidl.runtime.devices import backend_for
 from minidl.runtime.storage import choose_dtype
-
-NUMBERS = float, int, np.floating, np.integer
 
 
 def apply(op: Op, *inputs: Any) -> "Tensor":

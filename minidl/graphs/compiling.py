@@ -15,6 +15,8 @@ from minidl.nn.programs import MAX_STEPS, Operand, Program, Step, as_tuples
 from minidl.ops.host import HostCall
 from minidl.ops.shaping import Part, Split
 
+VARIES = "depends on the batch size, a random number or a counter"
+
 
 class Draft:
     """The steps of one call, at one batch size, each with the line that it came from."""
@@ -79,21 +81,21 @@ class Draft:
         return name
 
 
-def merge(drafts: Sequence[Draft], cause: str) -> Program:
-    """The one program that all these drafts follow. `cause` says what may have made them differ."""
+def merge(drafts: Sequence[Draft]) -> Program:
+    """The one program that all these drafts follow."""
     first, steps = drafts[0], list(drafts[0].steps)
     for other in drafts[1:]:
         for i, (ours, theirs) in enumerate(zip(steps, other.steps)):
             steps[i] = _with_free_length(ours, theirs)
             same = repr(steps[i]) == repr(_with_free_length(theirs, ours))  # as text, NaN is itself
             if not (same and all(_same_constant(x, first, other) for x in ours.inputs)):
-                raise TraceError(f"{first.lines[i]} is not the same each time: it {cause}")
+                raise TraceError(f"{first.lines[i]} is not the same each time: it {VARIES}")
         sizes = [(len(d.call.inputs), len(d.steps), d.outputs) for d in (first, other)]
         if sizes[0] != sizes[1] or not all(
             _same_constant(x, first, other) for x in first.constants
         ):
             place = [first.call.line, *max(first.lines, other.lines, key=len)[: len(steps) + 1]][-1]
-            raise TraceError(f"what follows {place} is not the same each time: it {cause}")
+            raise TraceError(f"what follows {place} is not the same each time: it {VARIES}")
     return Program(len(first.call.inputs), steps, first.outputs)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from minidl.core.tensor import Tensor
 from minidl.errors import TraceError
-from minidl.graphs.compiling import Draft, merge, same_values
+from minidl.graphs.compiling import VARIES, Draft, merge, same_values
 from minidl.graphs.recording import Call
 from minidl.graphs.undoing import random_states, undone
 from minidl.graphs.watchful import PRETENDED_BATCH, REAL_BATCH, WatchfulRecorder
@@ -18,7 +18,6 @@ from minidl.nn.graph import is_described
 from minidl.nn.programs import Program, tensors_in
 
 BATCHES = 2, 3  # not 1, which broadcasts against anything
-VARIES = "depends on the batch size, a random number or a counter"
 UNTRACED = "its forward could not be traced"  # the reason quotes code, which a file must not hold
 # What a module knows beside its parts.
 FACTS = (
@@ -136,7 +135,7 @@ class Tracer:
             asked = recorder.asked_for_batch
             for module in self.scopes.values():
                 if own := _own(drafts, module):
-                    merge(own, VARIES)
+                    merge(own)
         if repr(random_states(self.model)) != repr(before):
             raise TraceError("it draws random numbers, which only md.dropout may")
         return drafts
@@ -242,7 +241,7 @@ def _shapes(draft: Draft) -> tuple[Any, ...]:
 
 def _same_steps(usual: list[Draft], other: Draft) -> bool:
     with suppress(TraceError):
-        return repr(merge([*usual, other], "").steps) == repr(merge(usual, "").steps)
+        return repr(merge([*usual, other]).steps) == repr(merge(usual).steps)
     return False
 
 
@@ -252,7 +251,7 @@ def _as_json(program: Program | str) -> Any:
 
 def _with_constants(drafts: list[Draft], parts: dict[str, Any]) -> Program:
     """The program, once its constants are among the parts. Both modes may have the same ones."""
-    program, names = merge(drafts, VARIES), {}
+    program, names = merge(drafts), {}
     for name, tensor in drafts[0].constants.items():
         same = same_values(tensor, parts.get(name, tensor))
         names[name] = name if same else f"{name} in training"

@@ -15,6 +15,8 @@ from minidl_kernels import Shape
 
 __all__ = ["Graph"]
 
+Values = Mapping[int, Tensor] | Sequence[Tensor]  # by their numbers
+
 CONSTANT = "constant#"  # starts the name of a tensor that only the traced steps know of
 
 
@@ -44,7 +46,7 @@ class Graph(Module):
         self._check_inputs(program, [*values.values()])
         count = len(values)
         for step, spent in zip(program.steps, program.spent):
-            results = self.run_step(step, [self._value(x, values) for x in step.inputs])
+            results = self.run_step(step, values)
             values.update(enumerate(results, count))
             count += len(results)
             for number in spent:  # so that inference holds only what it still needs
@@ -59,7 +61,8 @@ class Graph(Module):
             raise TraceError(f"this {self._kind} has no steps for that mode: {program}")
         return program
 
-    def run_step(self, step: Step, operands: list[Any]) -> list[Tensor]:
+    def run_step(self, step: Step, values: Values) -> list[Tensor]:
+        operands = [self._value(x, values) for x in step.inputs]
         is_call = step.function == "call"
         function = self[step.options["module"]] if is_call else FUNCTIONS[step.function]
         function = no_grad()(function) if step.no_grad else function
@@ -72,7 +75,7 @@ class Graph(Module):
             )
         return results
 
-    def _value(self, x: Operand, values: dict[int, Tensor]) -> Any:
+    def _value(self, x: Operand, values: Values) -> Any:
         return values[x] if type(x) is int else self[x] if isinstance(x, str) else x
 
     def _check_inputs(self, program: Program, inputs: list[Tensor]) -> None:
@@ -116,11 +119,12 @@ class Graph(Module):
 
     def __getattr__(self, name: str) -> Any:
         parts = vars(self).get("_parts", {})
-        inner = {
-            k.removeprefix(f"{name}."): v for k, v in parts.items() if k.startswith(f"{name}.")
-        }
-        if name in parts or not inner:
-            return parts[name] if name in parts else object.__getattribute__(self, name)
+        if name in parts:
+            return parts[name]
+        prefix = f"{name}."
+        inner = {k.removeprefix(prefix): v for k, v in parts.items() if k.startswith(prefix)}
+        if not inner:
+            return object.__getattribute__(self, name)
         return list(inner.values()) if list(inner) == [*map(str, range(len(inner)))] else inner
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -49,11 +49,9 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     return where(squares == 0, 0, squares).sqrt()  # which keeps sqrt's infinite slope from x
 
 
-def _reshaped_as(function: Callable[..., Any]) -> Callable[..., Any]:
+def _expand_dims(a: Any, axis: Any) -> Any:
     """Let NumPy work out the new shape, on an array that takes no memory."""
-    return lambda a, *rest, **options: a.reshape(
-        function(np.broadcast_to(0, a.shape), *rest, **options).shape
-    )
+    return a.reshape(np.expand_dims(np.broadcast_to(0, a.shape), axis).shape)
 
 
 def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
@@ -111,7 +109,7 @@ TABLE: dict[Any, Callable[..., Any]] = {
     np.ndim: lambda a: a.ndim,
     np.ravel: lambda a: a.reshape(-1),
     np.squeeze: Tensor.squeeze,
-    np.expand_dims: _reshaped_as(np.expand_dims),
+    np.expand_dims: _expand_dims,
     np.transpose: lambda a, axes=None: a.transpose(() if axes is None else axes),
     np.swapaxes: _swapaxes,
     # NumPy's own code for these only calls the tensor's methods.

@@ -21,15 +21,17 @@ class Resample(Op):
     """`rows @ channel @ columns.T`, for each channel. Its gradient uses their transposes."""
 
     keeps_probabilities = True
+    lines: tuple[SparseMatrix, SparseMatrix]
 
     def __init__(self, rows: SparseMatrix, columns: SparseMatrix) -> None:
-        self.lines = self.rows, self.columns = rows, columns
+        self.lines = rows, columns
 
     def forward(self, x: Array) -> Array:
-        return self.backend.resample(x, self.rows, self.columns)
+        return self.backend.resample(x, *self.lines)
 
     def backward(self, grad: Array) -> Gradients:
-        return [self.backend.resample(grad, self.rows.T, self.columns.T)]
+        rows, columns = self.lines
+        return [self.backend.resample(grad, rows.T, columns.T)]
 
 
 class Upsample2d(Resample):

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from minidl.checks import NUMBERS
 from minidl.core.graph import Op
 from minidl.core.selection import Maximum, Minimum, Where
-from minidl.core.tensor import NUMBERS, Tensor, apply, as_operands, as_tensor
+from minidl.core.tensor import Tensor, apply, as_operands, as_tensor
 
 
 def where(condition: Any, a: Any, b: Any) -> Tensor:

@@ -96,11 +96,7 @@ class Translation:
     def run(self, step: Step) -> list[list[Tensor]]:
         results = []
         for tensors in self.trials:
-            operands = [
-                tensors[x] if type(x) is int else self.graph[x] if isinstance(x, str) else x
-                for x in step.inputs
-            ]
-            results.append(self.graph.run_step(step, operands))
+            results.append(self.graph.run_step(step, tensors))
             tensors += results[-1]
         return results
 
