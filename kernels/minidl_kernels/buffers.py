@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from minidl_kernels.graph import recorder, recorders
+
 ALIGNMENT = 64  # a cache line, and the widest vector
 SMALLEST = 4096  # below this many bytes NumPy's own allocator is as good
 WORTH_A_SEARCH = 4 << 20  # smaller blocks are not looked for among other sizes
@@ -32,9 +34,13 @@ _peak = 0
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Like `np.empty`. The memory returns here when the array and all its views are gone."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size < SMALLEST:
-        return np.empty(shape, dtype)
-    size = _rounded(size)
+    array = np.empty(shape, dtype) if size < SMALLEST else _lend(shape, dtype, rounded(size))
+    if recorders and (graph := recorder()):
+        graph.add_scratch(array)
+    return array
+
+
+def _lend(shape: tuple[int, ...], dtype: DTypeLike, size: int) -> NDArray[Any]:
     try:
         block = _idle[size].pop()
     except IndexError:
@@ -63,7 +69,7 @@ def _take_back(watcher: weakref.ref[Any], lent: Any = _lent, idle: Any = _idle) 
     idle[len(block)].append(block)
 
 
-def _rounded(size: int) -> int:
+def rounded(size: int) -> int:
     step = 1 << (size.bit_length() - 4)  # eight sizes per doubling, so that near sizes share
     return -(-size // step) * step
 
@@ -72,7 +78,7 @@ def _find(size: int) -> Block:
     """An idle block that is not much larger, or else a new one."""
     global _peak
     larger = size
-    while size >= WORTH_A_SEARCH and (larger := _rounded(larger + 1)) <= 2 * size:
+    while size >= WORTH_A_SEARCH and (larger := rounded(larger + 1)) <= 2 * size:
         if blocks := _idle.get(larger):
             with contextlib.suppress(IndexError):  # another thread came first
                 return blocks.pop()

@@ -7,7 +7,6 @@ floats of one call share a type. Inputs may be strided views and are never writt
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -15,17 +14,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from minidl_kernels import buffers
+from minidl_kernels.formulas import Formula as Formula
+from minidl_kernels.formulas import flush_subnormals, some_results
 from minidl_kernels.graph import Graph
 from minidl_kernels.sparse import SparseMatrix
 from minidl_kernels.window import Window
 
 Array = NDArray[Any]  # or, on a GPU, a CuPy array
 Shape = tuple[int, ...]
-
-# Elementwise arithmetic, written with operators and NumPy's functions (see `tracing.py`).
-# A back end may call it on whole arrays, or compile it into one pass over them. It is compiled
-# only once, so pass whatever varies as an argument.
-Formula = Callable[..., Any]
 
 
 class Activation(NamedTuple):
@@ -52,33 +48,8 @@ class Update(NamedTuple):
     """A weight, with what an optimizer's step needs to change it."""
 
     weight: Array
-    grad: Array | tuple[Array, Array]  # or its factors: see `Backend.update_from_factors`
+    grad: Array | tuple[Array, Array]  # or its factors (x, y), where it is x.T @ y
     state: Sequence[Array]
-
-
-@cache
-def flush_subnormals(rule: Formula) -> Formula:
-    """An update rule that also zeroes any state smaller than one last argument.
-
-    A decaying average would otherwise become subnormal, which many CPUs compute very slowly.
-    """
-
-    def formula(*arguments: Any) -> Any:
-        weight, *state = rule(*arguments[:-1])
-        return weight, *(np.where(abs(value) < arguments[-1], 0, value) for value in state)
-
-    return formula
-
-
-@cache
-def from_factors(rule: Formula, rank: int) -> Formula:
-    """The rule, with its gradient given as `rank` columns and as many rows."""
-
-    def formula(weight: Any, *rest: Any) -> Any:
-        first, *others = (column * row for column, row in zip(rest[:rank], rest[rank:]))
-        return rule(weight, sum(others, first), *rest[2 * rank :])
-
-    return formula
 
 
 class Backend(ABC):
@@ -121,12 +92,16 @@ class Backend(ABC):
         return out
 
     def overwrite(self, array: Array, values: Array) -> None:
-        """`upload`, into a C-ordered array that exists."""
+        """`upload`, into an array that exists. From the host, it must be C-ordered."""
         array[...] = values
 
     def download(self, array: Array) -> Array:
         """As a NumPy array, which may share memory with `array`."""
         return array
+
+    def compute(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        """New arrays from these, by any function in terms of `xp`. A graph can repeat the call."""
+        return function(*arrays)
 
     def index(self, x: Array, index: tuple[Any, ...]) -> Array:
         """`x[index]`, with NumPy's rules and errors. Arrays in the index are NumPy's."""
@@ -178,6 +153,11 @@ class Backend(ABC):
         """Each of `formula`'s results, summed over all axes but the last."""
         terms = formula(*operands)
         return [self.sum(term, tuple(range(term.ndim - 1))).reshape(-1) for term in terms]
+
+    def map_and_sum(self, formula: Formula, outputs: int, *operands: Array | float) -> list[Array]:
+        """So many of `formula`'s results as they are, and then the `channel_sums` of the rest."""
+        results = self.map_all(some_results(formula, 0, outputs), *operands) if outputs else ()
+        return [*results, *self.channel_sums(some_results(formula, outputs, None), *operands)]
 
     def image_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
         """`channel_sums` of each image: from (batch, pixels, channels) to (batch, 1, channels)."""
@@ -238,10 +218,8 @@ class Backend(ABC):
     def update_all(self, rule: Formula, changes: Sequence[Update], settings: Array) -> None:
         """Update weights of one type. `settings` has a row of float64 for each."""
         for (weight, grad, state), row in zip(changes, settings.tolist()):
-            if isinstance(grad, tuple):
-                self.update_from_factors(rule, weight, grad, state, row)
-            else:
-                self.update(rule, weight, grad, state, row)
+            whole = self.matmul(grad[0].T, grad[1]) if isinstance(grad, tuple) else grad
+            self.update(rule, weight, whole, state, row)
 
     @abstractmethod
     def dropout(self, x: Array, rate: float, key: Array) -> Array:
@@ -307,6 +285,12 @@ class Backend(ABC):
             y, winners = self.max_pool(y, block.pool)
         return self.map(block.activation.forward, y) if block.activation else y, winners
 
+    def conv_then_map(
+        self, x: Array, w: Array, bias: Array | None, window: Window, groups: int, *call: Any
+    ) -> Array:
+        """`map(formula, the convolution, *operands)`, where `call` is the formula and operands."""
+        return self.map(call[0], self.conv2d(x, w, bias, window, groups), *call[1:])
+
     def conv_block_grads(
         self,
         grad: Array,
@@ -329,14 +313,3 @@ class Backend(ABC):
             self.conv2d_weight_grad(grad, x, window, groups) if needs[1] else None,
             bias_grad,
         )
-
-    def update_from_factors(
-        self,
-        rule: Formula,
-        weight: Array,
-        factors: tuple[Array, Array],
-        state: Sequence[Array],
-        settings: Sequence[float],
-    ) -> None:
-        """`update` with the gradient `factors[0].T @ factors[1]`."""
-        self.update(rule, weight, self.matmul(factors[0].T, factors[1]), state, settings)

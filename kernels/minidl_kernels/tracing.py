@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from minidl_kernels.interface import Formula, flush_subnormals
+from minidl_kernels.formulas import Formula, flush_subnormals
 
 ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "where")
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
@@ -55,6 +55,13 @@ class Symbol(NDArrayOperatorsMixin):
             known = ", ".join(ARITHMETIC + COMPARISONS + LOGIC + FUNCTIONS)
             raise TypeError(f"a formula cannot use np.{name}; it can use {known}")
         return Symbol(self.steps, name, *(_position(self.steps, value) for value in operands))
+
+
+def rounded(x: Any) -> Any:
+    """Round a product before anything is added to it, as storing it in an array would."""
+    if isinstance(x, Symbol) and (step := x.steps[x.position])[0] == "multiply":
+        return Symbol(x.steps, "rounded_multiply", *step[1:])
+    return x
 
 
 def _position(steps: list[Step], value: Symbol | float) -> int:

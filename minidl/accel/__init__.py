@@ -1,7 +1,7 @@
 """Ways to reach the same results sooner. `MINIDL_ACCEL=0` switches them all off.
 
-`rules.py` is the table of ops that run fused, and `fusion.py` applies it at the hook.
-`updates.py` speeds up an optimizer's step. `capturing/` replays a whole step on the GPU.
+`fusion.py` puts ops off at the hook, and runs them together as the ops in `fused_ops.py`.
+`updates.py` speeds up an optimizer's step. `capturing/` replays a whole step without its Python.
 """
 
 import os

@@ -1,102 +1,107 @@
-"""Put off an op until it is clear what follows it, so that a chain of ops can run as one kernel.
+"""Put off an op until it is clear what follows it, so that several ops can run as one kernel.
 
-`conv2d` then returns a tensor that is computed when first read. If an activation and a max-pool
-come before that, all three run fused. Each link of a chain holds its inputs as they were at the
-call, and has its usual node in the graph, so any value or gradient in between can still be read.
+`conv2d` then returns a tensor that is computed when first read, and so does each op that could be
+fused with it. Each such link holds its inputs as they were at the call, and has its usual node in
+the graph, so any value or gradient in between can still be read. `rules.py` says what is fused.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from minidl.accel.rules import CHAINS, REPLACEMENTS, Chain
+from minidl.accel import rules
 from minidl.core.graph import Gradients, Node, Op
 from minidl.core.hooks import Run
 from minidl.core.tensor import Tensor, record
-from minidl.runtime.storage import Deferred
+from minidl.runtime import watching
+from minidl.runtime.storage import Deferred, materialize
 from minidl_kernels import Array, Shape
+
+MAX_LINKS = 12  # behind one value. This bounds the formulas, and the arrays that they keep
 
 
 def fuse(run: Run, op: Op, inputs: Sequence[Any]) -> Tensor:
     """For the hook."""
     kind = type(op)
-    if kind in REPLACEMENTS:
-        op = REPLACEMENTS[kind](op, inputs)
-    elif kind in CHAINS and op.backend.fuses:
-        return _start(op, inputs)
-    elif len(inputs) == 1 and type(last := inputs[0]._value) is Link:
-        part = last.part_for(op, inputs[0].node)
-        return _extend(op, inputs[0], last, part) if part else run(op, inputs)
+    if kind in rules.REPLACEMENTS:
+        op = rules.REPLACEMENTS[kind](op, inputs)
+    elif kind in rules.DEFERRED and (shape := rules.DEFERRED[kind](op, inputs)) is not None:
+        link = Link(op, inputs, shape)
+        result = record(link, inputs, link)
+        link.tensor = weakref.ref(result)
+        if result.node:
+            link.node, result.node.inputs = weakref.ref(result.node), link.sources
+        return result
     return run(op, inputs)
 
 
 class Link(Op, Deferred):
-    """One op of a chain. It stands in for that op in the graph, and for its output until read."""
+    """It stands in for an op in the graph, and for that op's output until it is read."""
 
-    chain: Chain
-    arrays: list[Any]  # the inputs of the chain's first op
-    followers: dict[str, Op]  # the ops after the first, up to this one
-    earlier: Sequence["Link"] = ()
-    earlier_nodes: Sequence[Node] = ()
+    tensor: "weakref.ref[Tensor]"
+    node: "weakref.ref[Node] | None" = None
     value: Array | None = None
-    fused: Op | None = None  # set if `value` came from the whole chain at once
+    users = 0  # the links that have it as an operand
+    fused: Op | None = None  # set if `value` came from this op and earlier ones at once
+    skipped: Sequence[Node] = ()  # the nodes of those
 
-    def __init__(self, op: Op, shape: Shape, dtype: Any) -> None:
-        self.op, self.shape, self.dtype = op, shape, dtype
+    def __init__(self, op: Op, inputs: Sequence[Any], shape: Shape) -> None:
+        self.op, self.shape, self.count = op, shape, 1  # of the links up to this one
         self.backend, self.needs_grad = op.backend, op.needs_grad
+        self.dtype = next(x.dtype for x in inputs if isinstance(x, Tensor))
+        self.sources = [x.node if needed else None for x, needed in zip(inputs, op.needs_grad)]
+        self.operands = [self._operand(x) if isinstance(x, Tensor) else x for x in inputs]
 
-    def part_for(self, op: Op, node: Node | None) -> str | None:
-        """The follower that `op` would be, if it can join the chain after this link's `node`."""
-        untouched = node is None or (node.op is self and node.grad_owner() is None)
-        if self.value is None and untouched and op.backend is self.backend:
-            for part, accepts in self.chain.followers.items():
-                if part not in self.followers and accepts(op):
-                    return part
-        return None
+    def _operand(self, x: Tensor) -> Any:
+        last = x._value
+        if type(last) is not Link or last.value is not None or self.count + last.count > MAX_LINKS:
+            return x.array
+        if not rules.follows(self.op) or last.backend is not self.backend:
+            return x.array
+        if watching.watchers:
+            watching.note(x, "read")
+        last.users, self.count = last.users + 1, self.count + last.count
+        return last
+
+    def pending(self, position: int) -> "Link | None":
+        """That operand, if it is yet to be computed, and a gradient would go straight to its op."""
+        link, node = self.operands[position], self.sources[position]
+        if type(link) is not Link or link.value is not None:
+            return None
+        if node is None:
+            return None if any(link.needs_grad) else link
+        return link if node.op is link and node.grad_owner() is None else None
 
     def compute(self) -> Array:
         if self.value is None:
-            if self.earlier and all(link.value is None for link in self.earlier):
-                first = self.earlier[0].op
-                self.fused = fused = self.chain.fused(first, **self.followers)
-                fused.backend, fused.needs_grad = first.backend, first.needs_grad
-                self.value = fused.forward(*self.arrays)
+            if plan := rules.plan_for(self):
+                self.fused, self.skipped = plan.op, plan.skipped
+                self.sources += plan.sources  # shortcuts for the gradients, past the skipped nodes
+                plan.op.backend, plan.op.needs_grad = self.backend, [*map(bool, plan.sources)]
+                self.value = plan.op.forward(*map(materialize, plan.inputs))
             else:
                 self.value = self.run_alone()
+            if not any(self.needs_grad):
+                self.operands, self.fused = [], None
         return self.value
 
     def run_alone(self) -> Array:
         """Its own op's forward pass, which that op's backward pass needs."""
-        self.fused = None
-        return self.op.forward(*([self.earlier[-1].compute()] if self.earlier else self.arrays))
+        value = self.op.forward(*map(materialize, self.operands))
+        self.operands, self.fused = [], None
+        del self.sources[len(self.needs_grad) :]
+        node = self.node and self.node()
+        if node and node.op is self and value.size >= rules.MIN_ELEMENTS:
+            node.op = self.op  # or the graph would keep the value, needed or not
+        return value
 
     def backward(self, grad: Array) -> Gradients:
-        """Its node's inputs are the link before, and then as a shortcut those of the first op."""
         self.compute()
-        if self.fused and all(node.grad_owner() is None for node in self.earlier_nodes):
-            return None, *self.fused.backward(grad)
+        if self.fused and all(node.grad_owner() is None for node in self.skipped):
+            return *[None] * len(self.needs_grad), *self.fused.backward(grad)
         if self.fused:
             self.run_alone()
         return self.op.backward(grad)
-
-
-def _start(op: Op, inputs: Sequence[Any]) -> Tensor:
-    x, w = inputs[:2]
-    link = Link(op, op.window.output_shape(x.shape, w.shape[-1]) if op.window else x.shape, x.dtype)
-    link.chain, link.followers = CHAINS[type(op)], {}
-    link.arrays = [None if tensor is None else tensor.array for tensor in inputs]
-    return record(link, inputs, link)
-
-
-def _extend(op: Op, x: Tensor, last: Link, part: str) -> Tensor:
-    shape = last.shape
-    link = Link(op, op.window.output_shape(shape, shape[-1]) if op.window else shape, last.dtype)
-    link.chain, link.arrays, link.earlier = last.chain, last.arrays, [*last.earlier, last]
-    link.followers = last.followers | {part: op}
-    result = record(link, [x], link)
-    if result.node and x.node:
-        link.earlier_nodes = [*last.earlier_nodes, x.node]
-        result.node.inputs = [x.node, *link.earlier_nodes[0].inputs]
-    return result
 
 
 def unfuse(node: Node) -> Array | None:
@@ -106,5 +111,5 @@ def unfuse(node: Node) -> Array | None:
     value = link.compute()
     if link.fused:
         link.run_alone()
-    node.op, node.inputs = link.op, node.inputs[: len(link.needs_grad)]
+    node.op = link.op
     return value

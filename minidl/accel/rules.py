@@ -1,92 +1,177 @@
-"""Which ops run as one kernel, and the ops that do so."""
+"""Which ops are put off, and which of them then run as one."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
-import minidl_kernels as kernels
-from minidl.accel import updates
-from minidl.core.graph import Gradients, Op
-from minidl.ops.activations import Activate, Activation
-from minidl.ops.batch_norm import BatchNorm, input_grad, normalized, summands
+import numpy as np
+
+from minidl.accel import fused_ops, updates
+from minidl.accel.expressions import ELEMENTWISE, Normalize, Step, expression
+from minidl.core.graph import Node, Op
+from minidl.core.tensor import Tensor
+from minidl.ops.activations import Activate
+from minidl.ops.batch_norm import BatchNorm
 from minidl.ops.convolution import Conv2d
 from minidl.ops.dense import Dense
 from minidl.ops.pooling import MaxPool2d
-from minidl.optim.base import Step
-from minidl_kernels import Array, Formula
+from minidl.optim import base
+from minidl.runtime.storage import Deferred, materialize
+from minidl_kernels import Shape
+
+Link = Any  # see fusion.py
+MIN_ELEMENTS = 1 << 15  # arithmetic on fewer is quicker done than put off
 
 
-class ConvBlock(Op):
-    """Convolution, activation and max-pool at once: the large map between them never exists."""
-
-    def __init__(self, conv: Conv2d, activation: Activate | None = None, pool: Op | None = None):
-        formulas, pool_window = None, pool.window if pool else None
-        if activation:
-            pair = activation.activation
-            formulas = kernels.Activation(activation.name, pair.forward, pair.backward)
-        self.block = kernels.ConvBlock(conv.window, conv.groups, formulas, pool_window)
-
-    def forward(self, x: Array, w: Array, bias: Array | None) -> Array:
-        self.x, self.w = x, w
-        self.y, self.winners = self.backend.conv_block(x, w, bias, self.block)
-        return self.y
-
-    def backward(self, grad: Array) -> Gradients:
-        saved = self.y, self.winners, self.x, self.w
-        return self.backend.conv_block_grads(grad, *saved, self.block, self.needs_grad)
+def _convolved(op: Conv2d, inputs: Sequence[Any]) -> Shape | None:
+    x, w, _ = inputs
+    return op.window.output_shape(x.shape, w.shape[-1]) if op.backend.fuses else None
 
 
-class ActivatedBatchNorm(BatchNorm):
-    """Batch normalisation and the activation after it, in the same passes over memory."""
-
-    def __init__(self, norm: BatchNorm, activation: Activate) -> None:
-        super().__init__(norm.mean, norm.variance, norm.eps, norm.reads_along or ())
-        self.formulas = _composed(activation.activation)  # type: ignore[arg-type]
+def _pooled(op: MaxPool2d, inputs: Sequence[Any]) -> Shape | None:
+    x = inputs[0]._value
+    return op.window.output_shape(x.shape, x.shape[-1]) if hasattr(x, "pending") else None
 
 
-@cache
-def _composed(activation: type[Activation]) -> tuple[Formula, Formula, Formula]:
-    """Going back, the activation's input is computed again, which is quicker than reading it."""
-
-    def before_activation(grad: Any, *operands: Any) -> Any:
-        x = normalized(*operands[:4])
-        return activation.backward(grad, activation.forward(x) if activation.uses_output else x)
-
-    return (
-        lambda *operands: activation.forward(normalized(*operands)),
-        lambda grad, *operands: summands(before_activation(grad, *operands), *operands),
-        lambda grad, *operands: input_grad(before_activation(grad, *operands), *operands),
-    )
+def _broadcast(op: Op, inputs: Sequence[Any]) -> Shape | None:
+    for x in inputs:
+        if type(x) is not float and (
+            isinstance(x._value, Deferred) or x._value.size >= MIN_ELEMENTS
+        ):
+            shapes = {x.shape for x in inputs if isinstance(x, Tensor)}
+            shape = x.shape if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+            return shape if op.backend.fuses and math.prod(shape) else None
+    return None
 
 
-def is_activation(op: Op) -> bool:
-    return isinstance(op, Activate)
-
-
-def is_monotone_activation(op: Op) -> bool:
-    """A block pools first and keeps only its output, which suits no other kind of activation."""
-    return isinstance(op, Activate) and op.monotone and op.activation.uses_output
-
-
-def is_max_pool(op: Op) -> bool:
-    return isinstance(op, MaxPool2d)
-
-
-class Chain(NamedTuple):
-    """Each follower may come once, in any order. Then `fused(first, **followers)` does them all."""
-
-    fused: Callable[..., Op]
-    followers: dict[str, Callable[[Op], bool]]
-
-
-# By the op that starts the chain.
-CHAINS: dict[type[Op], Chain] = {
-    Conv2d: Chain(ConvBlock, {"activation": is_monotone_activation, "pool": is_max_pool}),
-    BatchNorm: Chain(ActivatedBatchNorm, {"activation": is_activation}),
+# By the type of op: (op, inputs) -> the shape of its output, or None if it is to run at once.
+DEFERRED: dict[type[Op], Callable[[Any, Sequence[Any]], Shape | None]] = {
+    Conv2d: _convolved,
+    BatchNorm: lambda op, inputs: inputs[0].shape if op.backend.fuses else None,
+    MaxPool2d: _pooled,
+    **dict.fromkeys(ELEMENTWISE, _broadcast),
 }
 
 # For single ops: (op, inputs) -> the op to run in its place, which may be itself.
 REPLACEMENTS: dict[type[Op], Callable[[Any, Sequence[Any]], Op]] = {
     Dense: updates.factor_weight_grad,
-    Step: updates.batch_step,
+    base.Step: updates.batch_step,
 }
+
+
+def is_elementwise(op: Op) -> bool:
+    fixed_norm = type(op) is BatchNorm and not op.reads_along and not any(op.needs_grad)
+    return fixed_norm or type(op) in ELEMENTWISE
+
+
+def follows(op: Op) -> bool:
+    """Whether it may be fused with the ops that give its inputs."""
+    return is_elementwise(op) or type(op) is MaxPool2d
+
+
+class Plan(NamedTuple):
+    """One op that stands for a link and some earlier ones."""
+
+    op: Op
+    inputs: list[Any]
+    sources: list[Node | None]  # of those inputs
+    skipped: list[Node]
+
+
+def plan_for(last: Link) -> Plan | None:
+    if not follows(last.op):
+        return None
+    return _conv_block(last) or (_Region(last).plan() if is_elementwise(last.op) else None)
+
+
+def _conv_block(link: Link) -> Plan | None:
+    """A convolution with an activation, a max-pool, or both in either order.
+
+    It pools first and keeps only its output, which suits only some activations.
+    """
+    parts: dict[str, Any] = {}
+    skipped = []
+    while type(op := link.op) is not Conv2d:
+        swaps = isinstance(op, Activate) and op.monotone and op.activation.uses_output
+        part = "pool" if type(op) is MaxPool2d else "activation" if swaps else None
+        if part is None or part in parts or not (earlier := link.pending(0)) or earlier.users > 1:
+            return None
+        skipped.append(link.sources[0])
+        parts[part], link = op, earlier
+    block = fused_ops.ConvBlock(link.op, **parts)
+    return Plan(block, link.operands, link.sources, [*filter(None, skipped)])
+
+
+class _Region:
+    """The elementwise links behind one, and at most one `head` that they can run inside of."""
+
+    def __init__(self, last: Link) -> None:
+        self.last, self.head = last, None
+        self.inside: dict[Link, int | None] = {last: None}  # with the number that refers to each
+        self.skipped: list[Node] = []
+        self._grow()
+        self.steps: list[Step] = []
+        self.leaves: list[tuple[Any, Node | None]] = [(None, None)] * bool(self.head)
+
+    def _grow(self) -> None:
+        """Take in each link that nobody else is likely to read, which would compute it twice."""
+        uses, todo = Counter[Link](), [self.last]
+        for user in todo:
+            for position in range(len(user.operands)):
+                if not (link := user.pending(position)) or link.shape != self.last.shape:
+                    continue
+                uses[link] += 1
+                unseen = link.tensor() is None or (type(user.op) is Activate and link.users == 1)
+                if not unseen or uses[link] < link.users:
+                    continue
+                if is_elementwise(link.op):
+                    todo.append(link)
+                elif self.head is None and self._can_lead(link):
+                    self.head = link
+                else:
+                    continue
+                self.inside[link] = 0 if link is self.head else None
+                self.skipped += filter(None, [user.sources[position]])
+
+    def _can_lead(self, link: Link) -> bool:
+        has_grads = any(self.last.needs_grad)
+        return type(link.op) is BatchNorm or (type(link.op) is Conv2d and not has_grads)
+
+    def _number(self, value: Any, source: Node | None) -> int:
+        """How a step refers to an operand. Its steps, or it as a leaf, are listed on first use."""
+        if not isinstance(value, Deferred) or value not in self.inside:
+            for n, (known, node) in enumerate(self.leaves):
+                if known is value and node is source and type(value) is not float:
+                    return n
+            self.leaves.append((value, source))
+            return len(self.leaves) - 1
+        if (number := self.inside[value]) is None:
+            number = self.inside[value] = self._add_step(value)
+        return number
+
+    def _add_step(self, link: Link) -> int:
+        op, operands = link.op, [*zip(link.operands, link.sources)]
+        kind = op.activation if type(op) is Activate else type(op)
+        if kind is BatchNorm:
+            coefficients = op.coefficients(materialize(link.operands[1]))
+            kind, operands[1:2] = Normalize, [(array, None) for array in coefficients]
+        inputs = tuple([self._number(*operand) for operand in operands])
+        self.steps.append((kind, inputs))
+        return -len(self.steps)
+
+    def plan(self) -> Plan | None:
+        if len(self.inside) == 1:
+            return None
+        self._add_step(self.last)
+        head, (inputs, sources) = self.head, map(list, zip(*self.leaves))
+        needs_grad = [*map(bool, sources)]
+        if head is None:
+            op: Op = fused_ops.Elementwise(expression(tuple(self.steps), tuple(needs_grad)))
+            return Plan(op, inputs, sources, self.skipped)
+        after = expression(tuple(self.steps), (any(head.needs_grad), *needs_grad[1:]))
+        is_conv = type(head.op) is Conv2d
+        op = (fused_ops.ConvThenElementwise if is_conv else fused_ops.BatchNormThenElementwise)(
+            head.op, after
+        )
+        return Plan(op, head.operands + inputs[1:], head.sources + sources[1:], self.skipped)

@@ -1,5 +1,6 @@
 """Batch normalisation: give each channel mean 0 and variance 1, then a learnt scale and shift."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,28 +28,32 @@ def input_grad(grad: Any, x: Any, mean: Any, scale: Any, bias: Any, offset: Any,
 class BatchNorm(Op):
     has_weights = True
     momentum: float  # with which `batch_norm` has moved the running statistics
-    formulas: tuple[Formula, Formula, Formula] = normalized, summands, input_grad
 
     def __init__(self, mean: Array, variance: Array, eps: float, batch_axes: Shape) -> None:
         """`batch_axes` are those that the statistics were taken over; none for running ones."""
         self.mean, self.variance, self.eps, self.reads_along = mean, variance, eps, batch_axes
 
     def forward(self, x: Array, weight: Array, bias: Array) -> Array:
-        mean, variance = (a.astype(x.dtype, copy=False) for a in (self.mean, self.variance))
+        self.operands = x, *self.coefficients(weight), bias
+        return self.backend.map(normalized, *self.operands)
+
+    def coefficients(self, weight: Array) -> tuple[Array, Array]:
+        """Each channel's mean and scale."""
+        mean, variance = (a.astype(weight.dtype, copy=False) for a in (self.mean, self.variance))
         self.deviation, scale = self.backend.map_all(_scaling, variance, self.eps, weight)
-        self.operands = x, mean, scale, bias
-        return self.backend.map(self.formulas[0], *self.operands)
+        return mean, scale
 
     def backward(self, grad: Array) -> Gradients:
-        _, summands, input_grad = self.formulas
-        bias_grad, scale_grad = self.backend.channel_sums(summands, grad, *self.operands)
-        influence = grad.shape[-1] / grad.size if self.reads_along else 0.0  # of a value on a mean
-        totals = bias_grad, scale_grad, self.deviation, influence
-        weight_grad, offset, slope = self.backend.map_all(_corrections, *totals)
-        if not self.needs_grad[0]:
-            return None, weight_grad, bias_grad
-        dx = self.backend.map(input_grad, grad, *self.operands, offset, slope)
-        return dx, weight_grad, bias_grad
+        sums = self.backend.channel_sums(summands, grad, *self.operands)
+        return self.gradients(sums, input_grad, grad, *self.operands)
+
+    def gradients(self, sums: Sequence[Array], formula: Formula, *operands: Any) -> Gradients:
+        """From the sums of the `summands`, with a formula for the gradient of x."""
+        x = self.operands[0]
+        influence = x.shape[-1] / x.size if self.reads_along else 0.0  # of one value on a mean
+        weight_grad, *effects = self.backend.map_all(_corrections, *sums, self.deviation, influence)
+        dx = self.backend.map(formula, *operands, *effects) if self.needs_grad[0] else None
+        return dx, weight_grad, sums[0]
 
 
 def _scaling(variance: Any, eps: Any, weight: Any) -> Any:

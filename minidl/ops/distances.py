@@ -21,10 +21,10 @@ class MeanError(Op):
     def forward(self, a: Array, b: Array) -> Array:
         self.a, self.b = a, b
         (total,) = self.backend.channel_sums(self.error, a.reshape(-1, 1), b.reshape(-1, 1))
-        return (total / a.size).reshape(())
+        return self.backend.map(np.divide, total, float(a.size)).reshape(())
 
     def backward(self, grad: Array) -> Gradients:
-        scale = self.backend.xp.asarray(grad / self.a.size)
+        scale = self.backend.map(np.divide, grad, float(self.a.size))
         return [
             self.backend.map(self.slope, scale, self.a, self.b) if self.needs_grad[0] else None,
             self.backend.map(self.slope, scale, self.b, self.a) if self.needs_grad[1] else None,

@@ -10,7 +10,7 @@ from minidl.core.tensor import Tensor, apply, as_tensor
 from minidl.errors import ShapeError
 from minidl.ops.host import FromHost, HostCall
 from minidl.runtime.devices import backend_for
-from minidl_kernels import Array, Shape
+from minidl_kernels import Array, Backend, Shape
 
 Labels = Tensor | Array
 
@@ -61,27 +61,32 @@ def from_numbers(
     """One-hot rows. Only the numbers travel: the rows are made on the device."""
     numbers, backend = _numbers(labels, logits, check_ignore_index(ignore_index)), logits.backend
     classes = logits.shape[-1]
-    positions = backend.xp.arange(classes, dtype=numbers.dtype)
+    positions = backend.compute(partial(backend.xp.arange, classes, dtype=numbers.dtype))
 
-    def rows(hot: Any, cold: Any) -> Array:
-        return backend.map(_one_hot, numbers, positions, hot, cold, logits.array)
+    def rows(factor: Any, hot: float, cold: float) -> Array:
+        return backend.map(_one_hot, numbers, positions, factor, hot, cold, logits.array)
 
     factors: Any = 1.0 if weight is None else weight.array
     total: Any = 1.0 if ignore_index is None else backend.map(_unless_ignored, numbers)
     if weight is not None or not spread:
-        values = rows(factors, 0.0)
+        values = rows(factors, 1.0, 0.0)
     if weight is not None:
         total = backend.sum(values, (values.ndim - 1,))
-    count = numbers.size if isinstance(total, float) else total.sum()  # so weights average out
+    count = float(numbers.size) if isinstance(total, float) else _sum(backend, total)
     if spread:
-        values = rows(factors * (1 - spread + spread / classes), factors * (spread / classes))
+        values = rows(factors, 1 - spread + spread / classes, spread / classes)
         total = total if weight is None else None
     return Targets(Tensor.wrap(values, logits.device), total, count)
 
 
-def _one_hot(number: Any, position: Any, hot: Any, cold: Any, logit: Any) -> Any:
+def _one_hot(number: Any, position: Any, factor: Any, hot: Any, cold: Any, logit: Any) -> Any:
     """`logit` is not read. Its size tells a back end whether this is worth compiling."""
-    return np.where(number == position, hot, _unless_ignored(number) * cold)
+    return factor * np.where(number == position, hot, _unless_ignored(number) * cold)
+
+
+def _sum(backend: Backend, weights: Array) -> Array:
+    """What a mean divides by, so that the weights average out."""
+    return backend.sum(weights, tuple(range(weights.ndim))).reshape(())
 
 
 def _unless_ignored(number: Any) -> Any:
@@ -126,7 +131,7 @@ def from_rows(labels: Any, logits: Tensor, weight: Tensor | None, spread: float)
     values, classes = as_tensor(labels, like=logits).to(logits.device), logits.shape[-1]
     values = values * (1 - spread) + spread / classes if spread else values
     # Rounded probabilities do not quite sum to 1, so their total is not known.
-    return Targets(values if weight is None else values * weight, None, logits.size // classes)
+    return Targets(values if weight is None else values * weight, None, logits.size / classes)
 
 
 def are_distributions(rows: Array) -> Array:
@@ -150,9 +155,9 @@ def from_binary(labels: Any, logits: Tensor, ignore_index: int | None) -> Target
     values = as_tensor(labels, like=logits).to(logits.device)
     values = values if values.shape == shape else values.reshape(shape)
     if ignore_index is None:
-        return Targets(values, 1.0, logits.size)
+        return Targets(values, 1.0, float(logits.size))
     kept = _send(lambda labels: labels.reshape(shape) != ignore_index, shape, logits, given)
-    return Targets(values * kept, kept.array, kept.array.sum())
+    return Targets(values * kept, kept.array, _sum(logits.backend, kept.array))
 
 
 def _check_between(labels: Array, ignore_index: int | None) -> None:

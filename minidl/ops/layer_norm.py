@@ -1,6 +1,7 @@
 """Layer and group normalisation. Unlike batch norm, they take each example by itself."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,31 +45,42 @@ class GroupNorm(Op):
         backend, shape = self.backend, x.shape
         x = x.reshape(len(x), math.prod(shape[1:-1]), shape[-1])
         self.x, self.weight = x, weight
-        self.mean = mean = self.group_mean(*backend.image_sums(lambda x: [x], x))
+        self.group_mean = partial(_group_mean, self.groups, x.shape[1])
+        self.mean = mean = backend.compute(self.group_mean, *backend.image_sums(lambda x: [x], x))
         squares = backend.image_sums(lambda x, mean: [(x - mean) * (x - mean)], x, mean)
-        self.scale = 1 / np.sqrt(self.group_mean(*squares) + self.eps)
-        operands = x, mean, self.scale * weight, bias
+        variance = backend.compute(self.group_mean, *squares)
+        self.scale = backend.map(
+            lambda variance, eps: 1 / np.sqrt(variance + eps), variance, self.eps
+        )
+        operands = x, mean, backend.map(np.multiply, self.scale, weight), bias
         return backend.map(lambda x, mean, a, b: (x - mean) * a + b, *operands).reshape(shape)
 
     def backward(self, grad: Array) -> Gradients:
-        backend, x, mean, scale, shape = self.backend, self.x, self.mean, self.scale, grad.shape
+        backend, x, mean, shape = self.backend, self.x, self.mean, grad.shape
         grad = grad.reshape(x.shape)
-        bias_grads, sums = backend.image_sums(lambda g, x, mean: (g, g * (x - mean)), grad, x, mean)
-        weight_grads = sums * scale
-        # x also moved its group's mean and variance: `offset` and `slope` are their effects.
-        offset = self.group_mean(bias_grads * self.weight) * scale
-        slope = self.group_mean(weight_grads * self.weight) * scale * scale
-        operands = grad, scale * self.weight, offset, x, mean, slope
+        sums = backend.image_sums(lambda g, x, mean: (g, g * (x - mean)), grad, x, mean)
+        small = self.group_mean, *sums, self.scale, self.weight
+        factor, offset, slope, *others = backend.compute(_from_sums, *small)
+        operands = grad, factor, offset, x, mean, slope
         dx = backend.map(
             lambda g, a, offset, x, mean, slope: g * a - offset - (x - mean) * slope, *operands
         )
-        return dx.reshape(shape), weight_grads.sum((0, 1)), bias_grads.sum((0, 1))
+        return dx.reshape(shape), *others
 
-    def group_mean(self, sums: Array) -> Array:
-        """From each channel's sum, the mean of that channel's group."""
-        (batch, pixels, channels), size = self.x.shape, sums.shape[-1] // self.groups
-        means = sums.reshape(batch, self.groups, size).sum(2, keepdims=True) / (pixels * size)
-        return means.repeat(size, 2).reshape(batch, 1, channels)  # type: ignore[no-any-return]
+
+def _group_mean(groups: int, pixels: int, sums: Array) -> Array:
+    """From each channel's sum, the mean of that channel's group."""
+    size = sums.shape[-1] // groups
+    means = sums.reshape(len(sums), groups, size).sum(2, keepdims=True) / (pixels * size)
+    return means.repeat(size, 2).reshape(sums.shape)  # type: ignore[no-any-return]
+
+
+def _from_sums(group_mean: Any, bias_grads: Array, sums: Array, scale: Array, weight: Array) -> Any:
+    """x also moved its group's mean and variance: `offset` and `slope` are their effects."""
+    weight_grads = sums * scale
+    offset = group_mean(bias_grads * weight) * scale
+    slope = group_mean(weight_grads * weight) * scale * scale
+    return scale * weight, offset, slope, weight_grads.sum((0, 1)), bias_grads.sum((0, 1))
 
 
 def layer_norm(x: Any, weight: Any, bias: Any, *, eps: float = 1e-5) -> Tensor:

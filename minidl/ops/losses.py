@@ -24,8 +24,17 @@ class Entropy(OnLogits):
         if reduction not in REDUCTIONS:
             raise ValueError(f"reduction must be one of {REDUCTIONS}, not {reduction!r:.60}")
         self.total, self.reduces = total, reduction != "none"
-        self.count = count if reduction == "mean" else 1
-        self.count = self.count + (self.count == 0)  # if all is ignored, the mean is 0 and not NaN
+        self.count = count if reduction == "mean" else 1.0
+
+    def mean(self, terms: Array) -> Array:
+        if not self.reduces:
+            return terms
+        total = self.backend.sum(terms, tuple(range(terms.ndim))).reshape(())
+        return self.backend.map(_divided, total, self.count)
+
+
+def _divided(total: Any, count: Any) -> Any:
+    return total / (count + (count == 0))  # if all is ignored, the mean is 0 and not NaN
 
 
 class CrossEntropy(Entropy):
@@ -33,13 +42,14 @@ class CrossEntropy(Entropy):
 
     def forward(self, logits: Array, targets: Array) -> Array:
         self.log_p, self.targets = self.backend.log_softmax(logits), targets
-        terms = self.backend.map(_log_likelihood, self.log_p, targets)
-        summed = terms.sum() if self.reduces else self.backend.sum(terms, (terms.ndim - 1,))[..., 0]
-        return self.backend.xp.asarray(summed / -self.count)  # type: ignore[no-any-return]
+        terms = self.backend.map(_surprise, self.log_p, targets)
+        return self.mean(
+            terms if self.reduces else self.backend.sum(terms, (terms.ndim - 1,))[..., 0]
+        )
 
     def backward(self, grad: Array) -> Gradients:
         log_p, targets, total = self.log_p, self.targets, self.total
-        scale = self.backend.xp.asarray(grad / self.count) if self.reduces else grad[..., None]
+        scale = self.backend.map(_divided, grad, self.count) if self.reduces else grad[..., None]
         if total is None:
             total = self.backend.sum(targets, (targets.ndim - 1,))
         return [
@@ -51,8 +61,8 @@ class CrossEntropy(Entropy):
         ]
 
 
-def _log_likelihood(log_p: Any, target: Any) -> Any:
-    return target * np.where(target == 0, np.maximum(log_p, -1), log_p)  # 0 * -inf is 0 here
+def _surprise(log_p: Any, target: Any) -> Any:
+    return -target * np.where(target == 0, np.maximum(log_p, -1), log_p)  # 0 * -inf is 0 here
 
 
 def _logits_grad(log_p: Any, target: Any, total: Any, scale: Any) -> Any:
@@ -84,11 +94,10 @@ class BinaryCrossEntropy(Entropy):
             yes = self.backend.map(np.multiply, targets, self.weight)
             total = self.backend.map(lambda total, t, yes: total - t + yes, total, targets, yes)
         self.operands = logits, yes, total
-        terms = self.backend.map(_binary_entropy, *self.operands)
-        return self.backend.xp.asarray(terms.sum() / self.count) if self.reduces else terms
+        return self.mean(self.backend.map(_binary_entropy, *self.operands))
 
     def backward(self, grad: Array) -> Gradients:
-        scale, each = self.backend.xp.asarray(grad / self.count), self.backend.map
+        scale, each = self.backend.map(_divided, grad, self.count), self.backend.map
         logits, weight = self.operands[0], 1.0 if self.weight is None else self.weight
         return [
             each(_binary_logits_grad, *self.operands, scale),
@@ -184,9 +193,14 @@ def binary_cross_entropy(
 @pure
 def one_vs_rest_loss(scores: Tensor, labels: Tensor, *, ignore_index: int | None = None) -> Tensor:
     """Binary cross-entropy for a sigmoid for each class, where the labels are class numbers."""
-    logits = logits_of(scores, "sigmoid")
+    logits, classes = logits_of(scores, "sigmoid"), float(scores.shape[-1])
     targets, kept, count = from_numbers(labels, logits, ignore_index)
-    op = BinaryCrossEntropy(kept, count * logits.shape[-1], "mean")
+    count = (
+        float(logits.size)
+        if ignore_index is None
+        else logits.backend.map(np.multiply, count, classes)
+    )
+    op = BinaryCrossEntropy(kept, count, "mean")
     return apply_loss(op, scores, logits, targets)
 
 

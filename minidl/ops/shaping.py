@@ -79,7 +79,7 @@ class Pad(Op):
         sides = list(zip(x.shape, self.widths))
         self.inside: Any = tuple(slice(before, before + n) for n, (before, _) in sides)
         y = self.backend.full(tuple(n + sum(both) for n, both in sides), self.value, x.dtype)
-        y[self.inside] = x
+        self.backend.overwrite(y[(*self.inside, ...)], x)
         return y
 
     def backward(self, grad: Array) -> Gradients:

@@ -20,7 +20,7 @@ def clip_grad_norm(params: Tensor | Iterable[Tensor], max_norm: float) -> Tensor
         return Tensor(0.0)
     grads = [as_tensor(weight.grad, like=weight) for weight in weights]
     device, backend = grads[0].device, grads[0].backend
-    squares = backend.xp.concatenate([_sum_of_squares(grad).to(device).array for grad in grads])
+    squares = backend.concatenate([_sum_of_squares(grad).to(device).array for grad in grads], 0)
     norm = backend.map(np.sqrt, backend.sum(squares, (0,))).reshape(())
     scale = Tensor.wrap(backend.map(_scale, norm, float(max_norm)), device)
     for weight, grad in zip(weights, grads):

@@ -64,7 +64,7 @@ class Storage:
     # A module trains its parameters, saves them and its constants, and saves nothing else.
     role: Literal["parameter", "constant", "input", "result"] = "result"
     preprocessing: Any = None  # on a dataset's batches: how their pictures were prepared
-    # Weakly, an object that holds the array only to keep its address fixed for a CUDA graph.
+    # Weakly, an object that holds the array only to keep its address fixed for a graph.
     static_buffer: Callable[[], Any] = staticmethod(lambda: None)
     data = RenamedAttribute(
         "read a tensor with numpy() or detach(), and change it with assign(values)"
@@ -78,6 +78,7 @@ class Storage:
         self._value = backend_for(self.device).upload(values, dtype)
         if watchers:
             watching.note(self, "made")
+            watching.note(None if origin else values, "uploaded")
 
     @classmethod
     def wrap(cls, value: Array | Deferred, device: str = "cpu") -> Self:
@@ -179,7 +180,11 @@ class Storage:
         if options.pop("copy", None) is False:
             raise BufferError("a tensor hands out only copies of its values")
         to_host = options.get("dl_device") == (1, 0)  # DLPack's name for the CPU
-        return (self.numpy() if to_host else self.array).copy().__dlpack__(**options)
+        return (
+            (self.numpy() if to_host or self.device == "cpu" else self.array)
+            .copy()
+            .__dlpack__(**options)
+        )
 
     def __float__(self) -> float:
         return float(self.item())

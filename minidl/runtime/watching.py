@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from threading import get_ident
 from typing import Any, Literal
 
-# A tensor is made, read or written. A module is consulted, when its mode is looked up.
-Access = Literal["made", "read", "written", "consulted"]
+# A tensor is made, read or written. A module is consulted, when its mode is looked up. A NumPy
+# array is uploaded, when a tensor is made from it.
+Access = Literal["made", "read", "written", "consulted", "uploaded"]
 
 
 class Watcher:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -111,7 +110,7 @@ def check_inputs(model: Module, expected: scales.InputSpec, dataset: Dataset) ->
 def measure(model: Module, dataset: Dataset, objective: Objective, batch_size: int) -> Evaluation:
     """The loss is NaN if any output is."""
     metrics, stream = RunningMetrics(objective), batches(dataset, batch_size, device=model.device)
-    forward, peaks = automatic.for_batches(partial(tasks.run_model, model), len(stream)), []
+    forward, peaks = automatic.for_batches(tasks.run_model, model, len(stream)), []
     with model.evaluating():
         for x, y in stream:
             output = forward(*as_tuple(x))

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from functools import partial
 from itertools import compress, cycle
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from PIL import Image
 from minidl import scales, tasks
 from minidl.accel.capturing import automatic
 from minidl.arity import check_input_count, input_count, split_inputs
+from minidl.core.graph import no_grad
 from minidl.data import ArrayDataset, Dataset, ImageDataset, as_dataset, batches, image_files
 from minidl.data.batching import as_tuple
 from minidl.data.dataset import Zipped
@@ -80,8 +80,8 @@ def predict(
     dataset = as_inputs(model, inputs)
     task, outputs, chances = tasks.task_of(model), [], []
     stream = batches(dataset, batch_size, device=model.device)
-    forward = automatic.for_batches(partial(tasks.run_model, model), len(stream))
-    with model.evaluating(), progress_bar("predicting", len(dataset), verbose) as bar:
+    forward = automatic.for_calls(tasks.run_model, model, len(stream))
+    with no_grad(), progress_bar("predicting", len(dataset), verbose) as bar:
         for x, _ in stream:
             output = forward(*as_tuple(x))
             outputs.append(output.array)

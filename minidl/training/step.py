@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from minidl.accel.capturing import Captured
-from minidl.accel.capturing.automatic import CapturedIfPure
 from minidl.core import graph
 from minidl.core.tensor import Tensor
 from minidl.optim.clipping import check_max_norm, clip_grad_norm
@@ -33,7 +32,7 @@ class TrainStep:
         if capture:
             self.fast = Captured(self.plain)
         elif capture is None and is_pure(plain_loss(objective.loss)) and is_pure(run.optimizer):
-            self.fast = CapturedIfPure(self.plain)
+            self.fast = Captured(self.plain, automatic=True)
 
     def __call__(self, *batch: Tensor) -> Outcome:
         """`batch` is the inputs, and then the labels."""

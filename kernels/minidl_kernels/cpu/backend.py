@@ -1,13 +1,16 @@
 """The CPU back end: which kernel runs for which call."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minidl_kernels import buffers, threads
+from minidl_kernels.cpu import updates
 from minidl_kernels.cpu.elementwise import (
     fused_loop,
     layer_norm,
@@ -21,22 +24,32 @@ from minidl_kernels.cpu.elementwise import (
 from minidl_kernels.cpu.elementwise.dropout import dropout
 from minidl_kernels.cpu.elementwise.fused_loop import MIN_ELEMENTS
 from minidl_kernels.cpu.elementwise.layout import contiguous
+from minidl_kernels.cpu.graph import CpuGraph, constant, on_host, prepared, recorded
 from minidl_kernels.cpu.jit import target
-from minidl_kernels.cpu.products import cost_model, dense, implicit_im2col, sparse_backward
+from minidl_kernels.cpu.products import (
+    cost_model,
+    dense,
+    depthwise,
+    implicit_im2col,
+    sparse_backward,
+)
+from minidl_kernels.cpu.products.epilogue import epilogue_for
+from minidl_kernels.graph import recorder, recorders
 from minidl_kernels.interface import (
     Array,
     ConvBlock,
     Formula,
     Shape,
-    flush_subnormals,
-    from_factors,
+    Update,
 )
 from minidl_kernels.reference import ReferenceBackend
-from minidl_kernels.tracing import is_elementwise
 from minidl_kernels.window import Window
 
-SMALLEST_NORMAL = {4: float(np.finfo(np.float32).tiny), 8: float(np.finfo(np.float64).tiny)}
-GRAD_CHUNK = 1 << 20  # elements of a gradient that stay in the cache until the update reads them
+# Work that is small or rare stays in NumPy. It has to be declared, so that a graph can repeat it.
+NUMPY = ReferenceBackend()
+_numpy_map, _numpy_map_all = on_host(NUMPY.map), on_host(NUMPY.map_all)
+_numpy_sum, _numpy_max = on_host(NUMPY.sum), on_host(NUMPY.max)
+_numpy_concatenate, _numpy_map_and_sum = on_host(NUMPY.concatenate), on_host(NUMPY.map_and_sum)
 
 
 class Im2colBackend(ReferenceBackend):
@@ -45,6 +58,9 @@ class Im2colBackend(ReferenceBackend):
     resample = staticmethod(resampling.resample)
     layer_norm_grads = staticmethod(layer_norm.backward)
     layer_norm = staticmethod(layer_norm.forward)
+    dropout = staticmethod(dropout)
+    im2col = staticmethod(on_host(NUMPY.im2col))
+    col2im = staticmethod(on_host(NUMPY.col2im))
 
     def describe(self) -> dict[str, str]:
         return {
@@ -52,6 +68,36 @@ class Im2colBackend(ReferenceBackend):
             "vectors": f"{target.NAME}, {8 * target.VECTOR_BYTES} bits",
             "threads": str(threads.count()),
         }
+
+    def compute(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        return on_host(function)(*arrays)
+
+    def full(self, shape: Shape, value: float, dtype: DTypeLike) -> Array:
+        _fill(out := buffers.empty(shape, dtype), value)
+        return out
+
+    def upload(self, values: Array, dtype: DTypeLike) -> Array:
+        if not (recorders and (graph := recorder())):
+            return super().upload(values, dtype)
+        if graph.region_of(values):
+            self.overwrite(out := buffers.empty(values.shape, dtype), values)
+            return out
+        with graph.paused():
+            out = super().upload(values, dtype)
+        return constant(out)
+
+    overwrite = staticmethod(recorded(NUMPY.overwrite))
+
+    def download(self, array: Array) -> Array:
+        if recorders and (graph := recorder()) and not graph.is_constant(array):
+            graph.problem = graph.problem or "it reads a tensor's values"
+        return array
+
+    def index(self, x: Array, index: tuple[Any, ...]) -> Array:
+        return on_host(partial(NUMPY.index, index=index))(x)
+
+    def index_grad(self, grad: Array, x_shape: Shape, index: tuple[Any, ...]) -> Array:
+        return on_host(partial(NUMPY.index_grad, x_shape=x_shape, index=index))(grad)
 
     def cut(self, x: Array, axis: int, start: int, stop: int) -> Array:
         view = super().cut(x, axis, start, stop)
@@ -70,31 +116,43 @@ class Im2colBackend(ReferenceBackend):
             or axis == 0
             or parts[0].dtype.kind != "f"
         ):
-            return super().concatenate(parts, axis)
+            return _numpy_concatenate(parts, axis)
         return layout.concatenate(parts, axis)
 
     def map(self, formula: Formula, *operands: Array | float) -> Array:
         loop, unbroadcast = fused_loop.loop_for(formula, operands, 1)
+        return _numpy_map(formula, *operands) if loop is None else loop(unbroadcast)[0]
+
+    def map_all(
+        self, formula: Formula, *operands: Array | float, into: Sequence[Array] = ()
+    ) -> Sequence[Array]:
+        loop, unbroadcast = fused_loop.loop_for(formula, operands, None, least=1)
+        if loop and loop.num_outputs:
+            return loop(unbroadcast, into) if into else _prepared_loop(loop, unbroadcast)
+        results = _numpy_map_all(formula, *operands)
+        for array, result in zip(into, results):
+            self.overwrite(array, result)
+        return into or results
+
+    def map_and_sum(self, formula: Formula, outputs: int, *operands: Array | float) -> list[Array]:
+        loop, unbroadcast = fused_loop.loop_for(formula, operands, outputs)
         if loop is None:
-            return super().map(formula, *operands)
-        out = buffers.empty(loop.shape, loop.dtype)
-        loop(unbroadcast, [out])
-        return out
+            return _numpy_map_and_sum(formula, outputs, *operands)
+        return loop(unbroadcast)
 
     def channel_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
-        loop, unbroadcast = fused_loop.loop_for(formula, operands, 0)
-        return super().channel_sums(formula, *operands) if loop is None else loop(unbroadcast, [])
+        return self.map_and_sum(formula, 0, *operands)
 
     def image_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
         loop, unbroadcast = fused_loop.loop_for(formula, operands, 0, per_image=True)
         if loop is None:
-            return super().image_sums(formula, *operands)
-        return [sums.reshape(loop.shape[0], 1, -1) for sums in loop(unbroadcast, [])]
+            return on_host(NUMPY.image_sums)(formula, *operands)
+        return [sums.reshape(loop.shape[0], 1, -1) for sums in loop(unbroadcast)]
 
     def sum(self, x: Array, axes: Shape) -> Array:
         if x.size < MIN_ELEMENTS or x.dtype.kind != "f":
-            return super().sum(x, axes)
-        shape = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
+            return _numpy_sum(x, axes)
+        x, shape = contiguous(x), tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
         if set(axes) == set(range(len(axes))):
             return self.bias_grad(x.reshape(-1, math.prod(shape))).reshape(shape)
         if set(axes) == set(range(x.ndim - len(axes), x.ndim)):
@@ -102,11 +160,11 @@ class Im2colBackend(ReferenceBackend):
         if max(axes) - min(axes) == len(axes) - 1:
             stacked = x.reshape(math.prod(shape[: min(axes)]), -1, math.prod(shape[max(axes) :]))
             return self.image_sums(lambda x: [x], stacked)[0].reshape(shape)
-        return super().sum(x, axes)
+        return _numpy_sum(x, axes)
 
     def max(self, x: Array, axes: Shape) -> Array:
         if x.size < MIN_ELEMENTS or x.ndim < 2 or axes != (x.ndim - 1,):
-            return super().max(x, axes)
+            return _numpy_max(x, axes)
         return reductions.reduce_rows(x, (*x.shape[:-1], 1), is_max=True)
 
     def softmax(self, x: Array, axis: int, log: bool = False) -> Array:
@@ -123,11 +181,11 @@ class Im2colBackend(ReferenceBackend):
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         """In one pass. Shifting by a sample's mean avoids cancellation in E[x^2] - E[x]^2."""
-        rows = x.reshape(-1, x.shape[-1])
-        sample = rows[:: len(rows) // 31 + 1]
-        shift = sample.sum(0) / len(sample)
-        error, square = (total / len(rows) for total in self.channel_sums(_deviations, rows, shift))
-        return shift + error, np.maximum(square - error * error, 0)
+        rows = contiguous(x).reshape(-1, x.shape[-1])
+        shift = _mean_row(rows[:: len(rows) // 31 + 1])
+        sums = self.channel_sums(_deviations, rows, shift)
+        mean, variance = self.map_all(_moments, shift, *sums, float(len(rows)))
+        return mean, variance
 
     def update(
         self,
@@ -137,19 +195,17 @@ class Im2colBackend(ReferenceBackend):
         state: Sequence[Array],
         settings: Sequence[float],
     ) -> None:
-        if not is_elementwise(rule, state, len(settings)):
-            return super().update(rule, weight, grad, state, settings)
-        _update(flush_subnormals(rule), weight, [grad], state, settings)
+        self.update_all(rule, [Update(weight, grad, state)], constant(np.array([settings], float)))
 
-    def dropout(self, x: Array, rate: float, key: Array) -> Array:
-        return dropout(x, rate, key.item())
+    def update_all(self, rule: Formula, changes: Sequence[Update], settings: Array) -> None:
+        updates.update_all(rule, changes, settings)
 
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         return dense.matmul(a, b, _contiguous_or_none(bias))
 
     def algorithm(self, direction: cost_model.Pass, *problem: Any) -> Any:
         """The module that does this pass of a convolution."""
-        return implicit_im2col
+        return depthwise if depthwise.supports(*problem) else implicit_im2col
 
     def conv2d(self, x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
         return self.conv_block(x, w, bias, ConvBlock(window, groups, None, None))[0]
@@ -159,7 +215,7 @@ class Im2colBackend(ReferenceBackend):
     ) -> tuple[Array, Array | None]:
         window, groups, activation, pool = block
         if not x.size:
-            return ReferenceBackend().conv_block(x, w, bias, block)
+            return NUMPY.conv_block(x, w, bias, block)
         algorithm = self.algorithm("forward", x.shape, w.shape[3], window, groups, x.dtype)
         fused_pool = pool if pool and algorithm.can_fuse_pool(window, pool) else None
         relu = fused_pool is pool and activation is not None and activation.name == "relu"
@@ -185,12 +241,12 @@ class Im2colBackend(ReferenceBackend):
 
     def max_pool(self, x: Array, window: Window) -> tuple[Array, Array]:
         if window.taps > 1 << 24:  # the kernel numbers taps in float32
-            return super().max_pool(x, window)
+            return on_host(NUMPY.max_pool)(x, window)
         return pooling.forward(x, window, is_max=True)
 
     def max_pool_grad(self, grad: Array, winners: Array, x_shape: Shape, window: Window) -> Array:
         if window.taps > 1 << 24:
-            return super().max_pool_grad(grad, winners, x_shape, window)
+            return on_host(NUMPY.max_pool_grad)(grad, winners, x_shape, window)
         return pooling.backward(grad, winners, x_shape, window)
 
     def avg_pool(self, x: Array, window: Window) -> Array:
@@ -203,7 +259,10 @@ class Im2colBackend(ReferenceBackend):
 class CpuBackend(Im2colBackend):
     """Adds Winograd and fusion."""
 
-    fuses = True
+    fuses = captures = True
+
+    def graph(self) -> CpuGraph:
+        return CpuGraph()
 
     def algorithm(self, direction: cost_model.Pass, *problem: Any) -> Any:
         return cost_model.choose_algorithm(direction, *problem)
@@ -229,25 +288,17 @@ class CpuBackend(Im2colBackend):
             grad = self.map(activation.backward, grad, y)
         return sparse_backward.backward(grad, relu_out, winners, x, w, window, pool, needs[0])
 
-    def update_from_factors(
-        self,
-        rule: Formula,
-        weight: Array,
-        factors: tuple[Array, Array],
-        state: Sequence[Array],
-        settings: Sequence[float],
-    ) -> None:
-        x, grad = factors
-        if not is_elementwise(rule, state, len(settings)):  # it must see the whole gradient at once
-            return super().update_from_factors(rule, weight, factors, state, settings)
-        if 0 < len(x) <= dense.MAX_SKINNY_ROWS and weight.shape[1] >= 64:
-            terms = [*contiguous(x)[:, :, None], *contiguous(grad)]
-            _update(from_factors(flush_subnormals(rule), len(x)), weight, terms, state, settings)
-            return
-        step = max(GRAD_CHUNK // weight.shape[1], 1)
-        for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
-            part = self.matmul(contiguous(x[:, rows]).T, grad)
-            self.update(rule, weight[rows], part, [slot[rows] for slot in state], settings)
+    def conv_then_map(
+        self, x: Array, w: Array, bias: Array | None, window: Window, groups: int, *call: Any
+    ) -> Array:
+        formula, *operands = call
+        shape = window.output_shape(x.shape, w.shape[3])
+        is_small = math.prod(shape) < MIN_ELEMENTS // 4  # not worth compiling for
+        if is_small or not (epilogue := epilogue_for(formula, operands, shape, x.dtype)):
+            return super().conv_then_map(x, w, bias, window, groups, *call)
+        algorithm = self.algorithm("forward", x.shape, w.shape[3], window, groups, x.dtype)
+        arguments = x, w, _contiguous_or_none(bias), window, groups, False, None, epilogue
+        return algorithm.conv_block(*arguments)[0]  # type: ignore[no-any-return]
 
 
 def _contiguous_or_none(bias: Array | None) -> Array | None:
@@ -258,19 +309,15 @@ def _deviations(x: Any, centre: Any) -> Any:
     return x - centre, (x - centre) * (x - centre)
 
 
-def _update(
-    rule: Formula,
-    weight: Array,
-    grads: Sequence[Array],
-    state: Sequence[Array],
-    settings: Sequence[float],
-) -> None:
-    if not weight.size:
-        return
-    shapes = weight.shape, *[x.shape for x in grads], *[weight.shape] * len(state)
-    shapes = (*[shape or (1,) for shape in shapes], *[()] * (len(settings) + 1))
-    loop = fused_loop.prepare(
-        rule, shapes, shapes[0], weight.dtype, 1 + len(state), threads.count()
-    )
-    assert loop
-    loop([weight, *grads, *state, *settings, SMALLEST_NORMAL[weight.itemsize]], [weight, *state])
+def _moments(shift: Any, total: Any, squares: Any, count: Any) -> Any:
+    error = total / count
+    return shift + error, np.maximum(squares / count - error * error, 0)
+
+
+@on_host
+def _mean_row(rows: Array) -> Array:
+    return np.add.reduce(rows) / len(rows)  # type: ignore[no-any-return]
+
+
+_fill = recorded(np.ndarray.fill)
+_prepared_loop = prepared(fused_loop.FusedLoop.__call__)

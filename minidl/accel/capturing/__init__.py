@@ -1,4 +1,4 @@
-"""Replay a step on the GPU without running its Python."""
+"""Replay a step without running its Python."""
 
 from minidl.accel.capturing.captured import Captured, capture
 

@@ -11,7 +11,7 @@ from minidl.core.tensor import Tensor, apply
 from minidl.errors import CaptureError
 from minidl.ops.host import FromHost
 from minidl.runtime.watching import is_dry_run
-from minidl_kernels import Array
+from minidl_kernels import Array, threads
 
 
 class Arguments:
@@ -20,15 +20,22 @@ class Arguments:
     def __init__(self, given: Sequence[Any], named: dict[str, Any]) -> None:
         self.values, self.names = [*given, *named.values()], tuple(named)
         tensors = [x for x in self.values if isinstance(x, Tensor)]
-        on_gpu = list(filter(is_on_gpu, tensors))
-        linked = any(x.requires_grad or x.probabilities for x in tensors)  # to work done outside
-        self.can_replay = bool(on_gpu) and not linked
+        linked = any(x.node or x.probabilities for x in tensors)  # to work done outside
+        self.can_replay = bool(tensors) and not linked
+        if not self.can_replay:
+            return
+        self.backend = next(filter(is_on_gpu, tensors), tensors[0]).backend
+        if self.backend.device == "cpu":
+            # The CPU reads arguments where they are, and a plain function takes anything.
+            in_order = all(x.array.flags.c_contiguous for x in tensors)
+            self.can_replay = self.backend.captures and in_order and all(map(_suits, self.values))
         if self.can_replay:
-            self.backend, self.values = on_gpu[0].backend, list(map(_checked, self.values))
+            self.values = list(map(_checked, self.values))
 
     def signature(self) -> Hashable:
-        """All that a step's Python can learn about them without reading a tensor."""
-        return graph.grad_mode.enabled, self.names, *map(_fingerprint, self.values)
+        """All that a step's Python and its kernels can learn without reading a tensor."""
+        settings = self.backend, threads.count(), graph.grad_mode.enabled
+        return *settings, self.names, *map(_fingerprint, self.values)
 
     def call(self, step: Callable[..., Any], values: Sequence[Any]) -> Any:
         """`step`, with these values in their place."""
@@ -37,13 +44,19 @@ class Arguments:
 
 
 def is_on_gpu(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.backend.captures
+    return isinstance(x, Tensor) and x.device != "cpu"
+
+
+def _suits(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biu" or value.dtype == np.float32  # which a tensor keeps
+    return isinstance(value, Hashable) and not isinstance(value, tuple)
 
 
 def _checked(value: Any) -> Any:
     numbers = isinstance(value, list) and not any(isinstance(x, Tensor) for x in value)
     if numbers or isinstance(value, np.ndarray):
-        return Tensor(value)
+        return ArrayArgument(value)
     if isinstance(value, tuple) or not isinstance(value, Hashable):
         kind = type(value).__name__
         raise TypeError(f"a captured step cannot look inside a {kind}: pass its parts one by one")
@@ -58,9 +71,18 @@ def _fingerprint(x: Any) -> tuple[Any, ...]:
 
 def placeholder(x: Tensor, array: Array) -> Tensor:
     """A new tensor that is like `x`, but holds this array."""
-    tensor = Tensor.wrap(array, x.device)
+    tensor = (ArrayArgument if type(x) is ArrayArgument else Tensor).wrap(array, x.device)
     tensor.role, tensor.preprocessing = x.role, x.preprocessing
     return tensor
+
+
+class ArrayArgument(Tensor):
+    """An argument that was an array. A step may still use it as one, which reads its values."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(self.numpy(), name)
 
 
 class HostArgument(Tensor):
@@ -98,10 +120,12 @@ def map_tensors(result: Any, take: Callable[[Tensor], Array]) -> Any:
             "a captured step may return tensors, also in tuples, lists and dicts, but no "
             + type(result).__name__
         )
+    if result.device == "cpu" and result.node and not result.node.error:
+        raise CaptureError("its caller may yet call backward on a result")
     tensor = Tensor.wrap(take(result), result.device)
     if trail := result.probabilities:
         factors = tuple(placeholder(x, take(x)) for x in trail.factors)
         tensor.probabilities = trail._replace(
-            logits=map_tensors(trail.logits, take), factors=factors
+            logits=map_tensors(trail.detach().logits, take), factors=factors
         )
     return tensor

@@ -1,35 +1,41 @@
-"""Automatic capture in fit, evaluate and predict.
+"""Automatic capture in evaluate and predict.
 
 A replay skips the step's Python, so this captures only code that is declared pure.
 """
 
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from minidl.accel.capturing.captured import Captured
 from minidl.core.tensor import Tensor
-from minidl.errors import CaptureError
+from minidl.nn import Module
 from minidl.runtime.purity import is_pure
 
 MIN_BATCHES = 5  # batches from which a recording pays for itself
+KEPT_PLANS = 3  # for a model, between calls. Each has its own copy of the prepared weights
+
+Forward = Callable[..., Tensor]
+
+_kept: "weakref.WeakKeyDictionary[Module, Captured]" = weakref.WeakKeyDictionary()
 
 
-class CapturedIfPure:
-    """A function that is captured if it can be, and if each module and optimizer in it is pure."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.captured: Captured | None = Captured(function, may_skip=is_pure)
-
-    def __call__(self, x: Tensor, *rest: Tensor) -> Any:
-        if self.captured and x.backend.captures:
-            try:
-                return self.captured(x, *rest)
-            except CaptureError:
-                self.captured = None
-        return self.function(x, *rest)
+def for_batches(run: Forward, model: Module, count: int) -> Forward:
+    """The quickest way to `run(model, *inputs)` in evaluation mode, on so many batches."""
+    forward = partial(_evaluate, run, weakref.ref(model))
+    return Captured(forward, automatic=True) if count >= MIN_BATCHES else forward
 
 
-def for_batches(forward: Callable[..., Tensor], count: int) -> Callable[..., Tensor]:
-    """The quickest way to run `forward` on so many batches."""
-    return CapturedIfPure(forward) if count >= MIN_BATCHES else forward
+def for_calls(run: Forward, model: Module, count: int) -> Forward:
+    """The same, where more calls may follow. The CPU's graphs hold no scratch, so they are kept."""
+    if model.device != "cpu" or not is_pure(model):
+        return for_batches(run, model, count)
+    if model not in _kept:
+        _kept[model] = Captured(for_batches(run, model, 0), automatic=True, max_plans=KEPT_PLANS)
+    return _kept[model]
+
+
+def _evaluate(run: Forward, model: Any, *inputs: Tensor) -> Tensor:
+    with model().evaluating():
+        return run(model(), *inputs)

@@ -1,17 +1,20 @@
 """Decide, call by call, how a captured step runs.
 
-A small network keeps a GPU waiting for Python to launch the next kernel. So a step is first
-rehearsed, which shows what it depends on; then recorded as a graph; and from then on replayed,
-for as long as all that it depends on stays as it was.
+In a small network, Python takes as long to launch a kernel as the kernel takes to run. So a step is
+first rehearsed, which shows what it depends on; then recorded as a graph; and from then on
+replayed, for as long as all that it depends on stays as it was.
 """
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from minidl import accel
-from minidl.accel.capturing.arguments import Arguments
+from minidl.accel.capturing.arguments import Arguments, map_tensors
+from minidl.accel.capturing.devices import CpuRecording, GpuRecording
 from minidl.accel.capturing.recording import Recording
 from minidl.accel.capturing.rehearsal import Rehearsal
 from minidl.core import hooks
@@ -20,20 +23,17 @@ from minidl.nn.module import is_observed
 from minidl.runtime import sharing
 
 MAX_PLANS = 8  # how many kinds of arguments are remembered, each with memory of its own
-MAX_WARMUP_CALLS = (
-    3  # calls in a row that may leave new tensors behind, such as an optimizer's state
-)
-TOO_LARGE = "too large"
+MAX_WARMUP_CALLS = 3  # in a row that may leave new tensors behind, such as an optimizer's state
+MIN_REPLAYS = 3  # a recording that has served fewer was not worth making
 
-Plan = Rehearsal | Recording | str | None
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
 def capture(step: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """`step`, replayed as a CUDA graph when it is given a tensor on the GPU. Also a decorator.
+    """`step`, replayed without its Python once that has run a few times. Also a decorator.
 
-    Its Python then runs only in the first calls, so pass whatever varies as an argument.
+    The results are the same to the bit. It needs a tensor among its arguments.
     """
     if not callable(step):
         raise TypeError(f"capture takes a function, not {step!r}")
@@ -41,59 +41,121 @@ def capture(step: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     return functools.wraps(step, updated=())(lambda *given, **named: captured(*given, **named))
 
 
+@dataclass
+class Plan:
+    """How a step runs on one kind of arguments."""
+
+    rehearsal: Rehearsal | None = None
+    recording: Recording | None = None
+    plain_calls: float = 0  # before the next rehearsal
+    setbacks: int = 0  # in a row
+
+    def back_off(self) -> None:
+        """Something varies. The more often that happens, the longer until the next try."""
+        self.setbacks += 1
+        if self.setbacks > MAX_WARMUP_CALLS + 1:
+            self.rehearsal, self.plain_calls = None, 2 ** min(self.setbacks - 2, 10)
+
+    def give_up(self) -> None:
+        self.rehearsal, self.recording, self.plain_calls = None, None, math.inf
+
+
 class Captured:
     def __init__(
-        self, step: Callable[..., Any], may_skip: Callable[[Any], bool] = lambda part: True
+        self, step: Callable[..., Any], automatic: bool = False, max_plans: int = MAX_PLANS
     ) -> None:
-        """`may_skip` says whether the Python of a module or an optimizer may be skipped."""
-        self.step, self.may_skip, self.lock = step, may_skip, threading.Lock()
+        """If it is `automatic`, the step is pure provided that its modules and optimizers are."""
+        self.step, self.automatic, self.max_plans = step, automatic, max_plans
+        self.lock = threading.Lock()
         self.plans: dict[Hashable, Plan] = {}  # the least recently used first
 
     def __call__(self, *given: Any, **named: Any) -> Any:
-        arguments = Arguments(given, named)
         watched = is_observed() or hooks.any_attached()  # a replay would hide the ops from them
         # A replay updates weights in place, so it must be able to tell that they are not shared.
-        if watched or not (arguments.can_replay and accel.enabled and sharing.COUNTS_ARE_EXACT):
-            return self.step(*given, **named)
-        with self.lock:
-            key = arguments.signature()
-            plan = self.plans.pop(key, None)  # so after a CaptureError, all starts over
-            if isinstance(plan, Rehearsal):
-                plan = self.record_if_settled(plan, arguments)
-            if isinstance(plan, Recording):
-                with plan.ready() as ready:
-                    if ready:
-                        self.remember(key, plan)
-                        return plan.replay(arguments)
-            if plan is TOO_LARGE:
-                self.remember(key, plan)
-                return self.step(*given, **named)
-            plan = Rehearsal(plan.unsettled if isinstance(plan, Rehearsal) else 0)
-            result = plan.run(self.step, arguments)
-            self.remember(key, plan)
-            return result
+        if accel.enabled and sharing.COUNTS_ARE_EXACT and not watched:
+            arguments = Arguments(given, named)
+            if arguments.can_replay:
+                with self.lock:
+                    if results := self.follow_plan(arguments):
+                        return results[0]
+        return self.step(*given, **named)
 
-    def record_if_settled(self, last: Rehearsal, arguments: Arguments) -> Plan:
-        if last.unsettled >= MAX_WARMUP_CALLS:
-            raise _refusal(
-                "each call leaves a new tensor or gradient behind. Return tensors instead of "
-                "storing them, and update or freeze every weight within the step"
-            )
-        if not all(map(self.may_skip, last.parts.values())):
-            raise _refusal("some of its Python may have to run every time")
-        if last.unsettled or not last.still_holds():
-            return last
+    def follow_plan(self, arguments: Arguments) -> list[Any]:
+        """The step's result in a list, which is empty if the step is still to run plainly."""
+        key = arguments.signature()
+        plan = self.plans[key] = self.plans.pop(key, Plan())
+        if len(self.plans) > self.max_plans:
+            del self.plans[next(iter(self.plans))]
         try:
-            return Recording(self.step, arguments, last)
+            return self.replay(plan, arguments) or self.prepare(plan, arguments)
+        except CaptureError:
+            if self.forgives(arguments):
+                plan.give_up()
+                return []
+            del self.plans[key]  # all starts over
+            raise
+
+    def forgives(self, arguments: Arguments) -> bool:
+        """Whether a step that cannot be replayed just runs plainly."""
+        return self.automatic or arguments.backend.device == "cpu"
+
+    def replay(self, plan: Plan, arguments: Arguments) -> list[Any]:
+        if recording := plan.recording:
+            with recording.ready() as ready:
+                if ready:
+                    return [recording.replay(arguments)]
+            plan.recording = None
+            plan.setbacks *= recording.replays < MIN_REPLAYS
+            plan.back_off()
+        return []
+
+    def prepare(self, plan: Plan, arguments: Arguments) -> list[Any]:
+        if last := plan.rehearsal:
+            if last.unsettled >= MAX_WARMUP_CALLS:
+                raise _refusal(
+                    "each call leaves a new tensor or gradient behind. Return tensors instead of "
+                    "storing them, and update or freeze every weight within the step"
+                )
+            if self.automatic and not last.is_pure:
+                raise _refusal("some of its Python may have to run every time")
+            if last.repeats and not last.unsettled and last.still_holds():
+                plan.rehearsal = None
+                return self.record(plan, arguments, last)
+            plan.back_off()
+        if plan.plain_calls:
+            plan.plain_calls -= 1
+            return []
+        return [self.rehearse(plan, arguments)]
+
+    def rehearse(self, plan: Plan, arguments: Arguments) -> Any:
+        rehearsal, plan.rehearsal = Rehearsal(plan.rehearsal, self.automatic), None
+        result = rehearsal.run(self.step, arguments)
+        try:
+            result = map_tensors(result, lambda tensor: tensor.array)
+        except CaptureError:
+            if not self.forgives(arguments):
+                raise
+            plan.give_up()
+            return result
+        rehearsal.finish()
+        plan.rehearsal = rehearsal
+        return result
+
+    def record(self, plan: Plan, arguments: Arguments, last: Rehearsal) -> list[Any]:
+        if arguments.backend.device == "cpu":
+            recording = CpuRecording(arguments, last)
+            result = recording.run(self.step, arguments)
+            plan.recording = recording
+            if recording.graph.problem:
+                plan.give_up()
+            return [result]
+        try:
+            plan.recording = GpuRecording(self.step, arguments, last)
         except MemoryError:
-            return TOO_LARGE
+            plan.give_up()
         except Exception as error:  # it has just run without one, so recording is the cause
             raise _refusal(error) from error
-
-    def remember(self, key: Hashable, plan: Plan) -> None:
-        self.plans[key] = plan
-        if len(self.plans) > MAX_PLANS:
-            del self.plans[next(iter(self.plans))]
+        return self.replay(plan, arguments)
 
 
 def _refusal(reason: object) -> CaptureError:

@@ -1,62 +1,87 @@
-"""Run a step as usual, and find out which tensors, modules and optimizers it depends on."""
+"""Run a step as usual, and find out which tensors, modules, optimizers and values it depends on."""
 
 import gc
-import operator
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from itertools import chain
+from operator import attrgetter, call, is_
 from typing import Any
 
-from minidl.accel.capturing.arguments import Arguments, map_tensors, placeholder
+from minidl.accel.capturing.arguments import Arguments, placeholder
+from minidl.accel.capturing.constants import Constants
+from minidl.accel.capturing.surroundings import Place, Surroundings
 from minidl.core import hooks
 from minidl.core.graph import Op
 from minidl.core.tensor import Tensor
 from minidl.nn import Module, observe
 from minidl.optim.base import Optimizer, Step
+from minidl.runtime.purity import is_pure
 from minidl.runtime.watching import Access, Watcher, watched_by
 
 
 class Rehearsal(Watcher):
-    """Tensors are held weakly: one that the user drops can no longer be what the step means."""
+    """It holds what it saw weakly: what the user drops can no longer be what the step means."""
 
-    def __init__(self, unsettled: int) -> None:
-        self.unsettled = unsettled  # how many calls in a row have left new tensors behind
+    def __init__(self, last: "Rehearsal | None", trusted: bool) -> None:
+        """A `trusted` step is pure if its modules and optimizers are, so one rehearsal will do."""
+        self.last, self.constants = last, None if trusted else Constants()
+        self.unsettled: int = last.unsettled if last else 0  # calls in a row that left tensors
         self.uses: dict[int, tuple[weakref.ref[Tensor], set[Access]]] = {}
-        self.parts: dict[int, Module | Optimizer] = {}
-        self.changes_arguments = False
+        self.parts: dict[int, weakref.ref[Module | Optimizer]] = {}
+        self.is_pure, self.changes_arguments = True, False
         # As of the end of the call:
-        self.external: list[tuple[weakref.ref[Tensor], bool]] = []  # each with its requires_grad
+        self.repeats = trusted  # whether it did just what the call before did
+        self.digest: bytes | None = None
+        self.places: list[Place] = []
         self.written: list[weakref.ref[Tensor]] = []
-        self.fingerprints: list[list[Any]] = []
 
     def run(self, step: Callable[..., Any], arguments: Arguments) -> Any:
+        """Call `finish` once the result has let go of the step's own tensors."""
+        self.roots = [step, *arguments.values]
         for owner in getattr(step, "__self__", None), *arguments.values:
             if isinstance(owner, Module):
                 self.note(owner, "consulted")
-        result = map_tensors(self.call(step, arguments), lambda tensor: tensor.array)
-        self.written = [ref for ref, uses in self.uses.values() if "written" in uses]
-        self.forget_gradients()
-        if self.unsettled and self.has_left_tensors():
-            gc.collect()  # they may be garbage
-        self.unsettled = self.unsettled + 1 if self.has_left_tensors() else 0
-        external = alive([ref for ref, _ in self.uses.values()])
-        self.external = [(weakref.ref(tensor), tensor.requires_grad) for tensor in external]
-        self.fingerprints = list(map(_fingerprint, self.parts.values()))
-        return result
-
-    def call(self, step: Callable[..., Any], arguments: Arguments) -> Any:
-        """With placeholders: the caller's own tensors would look like ones that the step needs."""
+        if self.constants:
+            self.before = Surroundings(self.roots + _alive_parts(self.last))
+        # With placeholders: the caller's own tensors would look like ones that the step needs.
         values = [placeholder(x, x.array) if isinstance(x, Tensor) else x for x in arguments.values]
         pairs = [pair for pair in zip(arguments.values, values) if isinstance(pair[0], Tensor)]
         for _, proxy in pairs:
             self.note(proxy, "made")
+        noting = hooks.attached(self.constants.note_op) if self.constants else nullcontext()
         try:
-            with watched_by(self), observe(self.note_module), hooks.attached(self.note_op):
+            with watched_by(self), observe(self.note_module), hooks.attached(self.note_op), noting:
                 return arguments.call(step, values)
         finally:
             for given, proxy in pairs:
                 if "written" in self.uses[id(proxy)][1]:
                     given.replace(proxy.array)
                     self.changes_arguments = True
+
+    def finish(self) -> None:
+        self.written = [ref for ref, uses in self.uses.values() if "written" in uses]
+        self.forget_gradients()
+        if self.constants:
+            self.compare(self.constants.digest())
+        self.roots, self.last = [], None
+        if self.unsettled and self.has_left_tensors():
+            gc.collect()  # they may be garbage
+        self.unsettled = self.unsettled + 1 if self.has_left_tensors() else 0
+        external = alive([ref for ref, _ in self.uses.values()])
+        self.external = [*map(weakref.ref, external)]
+        self.frozen = [tensor.node is None for tensor in external]
+        self.fingerprint = _Fingerprint(_alive_parts(self))
+
+    def compare(self, digest: bytes | None) -> None:
+        """A step that changes its surroundings may act otherwise next time, unless by a tally."""
+        changes, after = self.before.changes(), Surroundings(self.roots + _alive_parts(self))
+        tallies = {place.name for place in changes}
+        self.places = [place for place in after.places if place.name not in tallies]
+        self.digest = digest
+        is_steady = all(map(after.is_tally, changes)) and not after.is_too_large
+        self.repeats = bool(is_steady and digest and self.last and digest == self.last.digest)
+        del self.before
 
     def note_module(self, module: Module, inputs: tuple[Any, ...], run: Callable[..., Any]) -> Any:
         self.note(module, "consulted")
@@ -68,13 +93,18 @@ class Rehearsal(Watcher):
         return run(op, inputs)
 
     def note(self, what: Any, access: Access) -> None:
-        if access == "consulted":
-            self.parts[id(what)] = what
-            return
-        known = self.uses.get(id(what))
-        if known is None or known[0]() is not what:  # ids are reused
-            known = self.uses[id(what)] = weakref.ref(what), set()
-        known[1].add(access)
+        if access == "uploaded":
+            if self.constants:
+                self.constants.add(what)
+        elif access == "consulted":
+            if self.parts.get(id(what), lambda: None)() is not what:  # ids are reused
+                self.parts[id(what)] = weakref.ref(what)
+                self.is_pure &= is_pure(what)
+        else:
+            known = self.uses.get(id(what))
+            if known is None or known[0]() is not what:
+                known = self.uses[id(what)] = weakref.ref(what), set()
+            known[1].add(access)
 
     def forget_gradients(self) -> None:
         """A replay has none to hand out: they are in its scratch space."""
@@ -85,30 +115,48 @@ class Rehearsal(Watcher):
         return any("made" in uses and ref() is not None for ref, uses in self.uses.values())
 
     def still_holds(self) -> bool:
-        """Whether the step's Python would find what it found then, values aside."""
-        for ref, trained in self.external:
-            if (tensor := ref()) is None or tensor.requires_grad != trained:
-                return False
-        for now, before in zip(map(_fingerprint, self.parts.values()), self.fingerprints):
-            if len(now) != len(before) or not all(map(operator.is_, now, before)):
-                return False
-        return all(tensor.grad is None for tensor in alive(self.written))
+        """Whether the step's Python would find what it found then, tensors' values aside."""
+        tensors = alive(self.external)
+        return (
+            [tensor.node is None for tensor in tensors] == self.frozen
+            and self.fingerprint.matches()
+            and not any(map(Place.has_changed, self.places))
+            and all(tensor.grad is None for tensor in alive(self.written))
+        )
 
 
-def alive(refs: list[weakref.ref[Tensor]]) -> list[Tensor]:
-    return [tensor for ref in refs if (tensor := ref()) is not None]
+def alive(refs: Any) -> list[Any]:
+    return [value for value in map(call, refs) if value is not None]
 
 
-def _fingerprint(part: Module | Optimizer) -> list[Any]:
-    """All that decides what it does, with lists and dicts opened up."""
-    if isinstance(part, Optimizer):  # its settings are worked out anew for each replay
-        todo: list[Any] = [part.rule, part.params, part.state]
-    else:
-        todo = [part.training, *vars(part).values()]
-    found = []
-    for value in todo:
-        if isinstance(value, (list, dict)):
-            todo += value.values() if isinstance(value, dict) else value
-        else:
-            found.append(value)
-    return found
+def _alive_parts(rehearsal: Rehearsal | None) -> list[Any]:
+    return alive(rehearsal.parts.values()) if rehearsal else []
+
+
+class _Fingerprint:
+    """All that decides what some modules and optimizers do, with lists and dicts opened up.
+
+    It is checked before every replay, so it keeps live views, which take no Python to read.
+    """
+
+    def __init__(self, parts: list[Module | Optimizer]) -> None:
+        self.modules = [weakref.ref(part) for part in parts if isinstance(part, Module)]
+        self.optimizers = [weakref.ref(part) for part in parts if isinstance(part, Optimizer)]
+        self.views: list[Any] = []
+        todo = [*map(vars, alive(self.modules)), *self.own_values()]
+        for value in todo:
+            if isinstance(value, (list, dict)):
+                self.views.append(value.values() if isinstance(value, dict) else value)
+                todo += self.views[-1]
+        self.values, self.lengths = self.now(), [*map(len, self.views)]
+
+    def own_values(self) -> list[Any]:
+        """An optimizer's settings are not among them: they are worked out anew for each replay."""
+        used = map(attrgetter("rule", "params", "state"), alive(self.optimizers))
+        return [*map(attrgetter("training"), alive(self.modules)), *chain(*used)]
+
+    def now(self) -> list[Any]:
+        return [*chain.from_iterable(self.views), *self.own_values()]
+
+    def matches(self) -> bool:
+        return [*map(len, self.views)] == self.lengths and all(map(is_, self.now(), self.values))

@@ -111,7 +111,7 @@ def check_formulas(draw, rows, columns):
 
 
 def sweep():
-    from minidl_kernels.cpu.products import implicit_im2col, winograd
+    from minidl_kernels.cpu.products import depthwise, implicit_im2col, winograd
 
     same, pool = Window((3, 3), before=(1, 1), after=(1, 1)), Window((2, 2), (2, 2))
     for side in "start", "end":
@@ -122,7 +122,7 @@ def sweep():
                     check_convolution(draw, algorithm, shape, filters, same)
                     check_block(draw, algorithm, shape, filters, same, pool)
                 check_convolution(
-                    draw, implicit_im2col, shape, channels, same._replace(stride=(2, 1)), channels
+                    draw, depthwise, shape, channels, same._replace(stride=(2, 1)), channels
                 )
                 check_sparse(draw, shape, filters, same, pool, input_grad=True)
                 check_sparse(draw, (2, 12, 12, 1), filters, Window((3, 3)), pool, input_grad=False)

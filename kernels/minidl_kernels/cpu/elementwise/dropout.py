@@ -4,16 +4,16 @@ import numpy as np
 
 from minidl_kernels import buffers, noise
 from minidl_kernels.cpu.elementwise.layout import contiguous
+from minidl_kernels.cpu.graph import constant
 from minidl_kernels.cpu.jit import Pointer, helper, kernel, share, team_for
 from minidl_kernels.interface import Array
 
 _is_kept = helper(noise.is_kept)
 
 
-def dropout(x: Array, rate: float, key: int) -> Array:
-    out, scales = buffers.empty(x.shape, x.dtype), np.array([0, 1 / (1 - rate)], x.dtype)
-    rng = np.array([key, noise.threshold(rate)], np.uint64)
-    _dropout(team_for(4 * x.size), contiguous(x), out, x.size, scales, rng)
+def dropout(x: Array, rate: float, key: Array) -> Array:
+    out, scales = buffers.empty(x.shape, x.dtype), constant(np.array([0, 1 / (1 - rate)], x.dtype))
+    _dropout(team_for(4 * x.size), contiguous(x), out, x.size, scales, key, noise.threshold(rate))
     return out
 
 
@@ -25,9 +25,10 @@ def _dropout(
     out: Pointer,
     size: int,
     scales: Pointer,
-    rng: Pointer,
+    keys: Pointer,
+    threshold: int,
 ) -> None:
     first, last = share(thread_id, num_threads, size)
-    dropped, kept, key, threshold = scales[0], scales[1], rng[0], rng[1]
+    dropped, kept, key = scales[0], scales[1], keys[0]
     for i in range(first, last):
-        out[i] = x[i] * (kept if _is_kept(np.uint64(i), key, threshold) else dropped)
+        out[i] = x[i] * (kept if _is_kept(np.uint64(i), key, np.uint64(threshold)) else dropped)

@@ -7,6 +7,8 @@ import numpy as np
 from minidl_kernels import buffers
 from minidl_kernels.cpu.elementwise.fused_loop import ROWS_PER_SUM
 from minidl_kernels.cpu.elementwise.layout import contiguous, fill_zeros
+from minidl_kernels.cpu.elementwise.reductions import add_partials
+from minidl_kernels.cpu.graph import constant
 from minidl_kernels.cpu.jit import Pointer, kernel, share, team_for
 from minidl_kernels.cpu.jit.formulas import add, store_row_sums, vectorize
 from minidl_kernels.cpu.jit.simd import (
@@ -22,7 +24,7 @@ from minidl_kernels.interface import Array
 
 def forward(x: Array, weight: Array, bias: Array, eps: float) -> tuple[Array, Array]:
     y, statistics = buffers.empty(x.shape, x.dtype), buffers.empty((2, len(x), 1), x.dtype)
-    inputs = map(contiguous, (x, weight, bias, np.array([eps], x.dtype)))
+    inputs = map(contiguous, (x, weight, bias, constant(np.array([eps], x.dtype))))
     _forward(team_for(x.size + 30 * len(x)), *x.shape, *inputs, y, *statistics)
     return y, statistics
 
@@ -36,7 +38,7 @@ def backward(grad: Array, x: Array, statistics: Array, weight: Array) -> tuple[A
     )
     inputs = map(contiguous, (grad, x, *statistics, weight))
     _backward(num_threads, rows, width, block, *inputs, dx, sums)
-    weight_grad, bias_grad = np.add.reduce(sums, 0, np.float64).astype(x.dtype)
+    weight_grad, bias_grad = add_partials(sums)
     return dx, weight_grad, bias_grad
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from minidl_kernels import buffers
+from minidl_kernels.cpu.graph import on_host, prepared, recorded
 from minidl_kernels.cpu.jit import Pointer, helper, kernel, share, team_for
 from minidl_kernels.cpu.jit.simd import (
     at,
@@ -19,6 +20,9 @@ from minidl_kernels.cpu.jit.simd import (
 from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Pair
 
+copy_into = recorded(np.copyto)
+_as_contiguous = on_host(np.ascontiguousarray)
+
 
 def contiguous(x: Array) -> Array:
     if x.flags.c_contiguous:
@@ -26,15 +30,16 @@ def contiguous(x: Array) -> Array:
     if x.ndim == 2 and x.flags.f_contiguous:
         return transposed(x.T)
     out = buffers.empty(x.shape, x.dtype)
-    out[...] = x
+    copy_into(out, x)
     return out
 
 
+@prepared
 def transposed(x: Array) -> Array:
     """A C-ordered copy with the last two axes swapped."""
     *batch, rows, columns = x.shape
     if min(rows, columns) < lanes_in(x.dtype) or x.size < 16384 or x.dtype.kind != "f":
-        return np.ascontiguousarray(x.swapaxes(-1, -2))
+        return _as_contiguous(x.swapaxes(-1, -2))
     out = buffers.empty((*batch, columns, rows), x.dtype)
     _transpose(team_for(x.size), contiguous(x), out, math.prod(batch), rows, columns)
     return out

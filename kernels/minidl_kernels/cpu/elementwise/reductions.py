@@ -1,4 +1,6 @@
-"""The sum or the maximum of each row of a matrix."""
+"""The sum or the maximum of each row of a matrix, and the total of partial sums."""
+
+import math
 
 import numpy as np
 
@@ -6,7 +8,7 @@ from minidl_kernels import buffers
 from minidl_kernels.cpu.elementwise.layout import contiguous
 from minidl_kernels.cpu.jit import Pointer, Static, kernel, share, team_for
 from minidl_kernels.cpu.jit.formulas import add, row_reduction, store_row_sums, vectorize
-from minidl_kernels.cpu.jit.simd import at, lanes, load_vector, splat
+from minidl_kernels.cpu.jit.simd import at, lanes, load_vector, splat, store_vector, sum_rows
 from minidl_kernels.interface import Array
 
 SUM_BLOCK = 4096  # summing in blocks keeps float32 accurate
@@ -48,3 +50,23 @@ def _reduce_rows(
                     partial_sum = add(partial_sum, load_vector(x, row, j, length - j))
                 total = add(total, partial_sum)
             store_row_sums(at(out, i), total, 0)
+
+
+def add_partials(partials: Array, axis: int = 0, out: Array | None = None) -> Array:
+    """Sum along an axis of a C-ordered array, in float64."""
+    before, (rows, *after) = partials.shape[:axis], partials.shape[axis:]
+    out = buffers.empty((*before, *after), partials.dtype) if out is None else out
+    sizes = math.prod(before), rows, math.prod(after)
+    _add_partials(team_for(partials.size / 4), partials, out, *sizes)
+    return out
+
+
+@kernel
+def _add_partials(
+    thread_id: int, num_threads: int, x: Pointer, out: Pointer, matrices: int, rows: int, width: int
+) -> None:
+    first, last = share(thread_id, num_threads, (width + lanes(x) - 1) // lanes(x))
+    for matrix in range(matrices):
+        for j in range(first * lanes(x), last * lanes(x), lanes(x)):
+            total = sum_rows(at(x, matrix * rows * width + j), rows, width, width - j)
+            store_vector(out, matrix * width + j, total, width - j)

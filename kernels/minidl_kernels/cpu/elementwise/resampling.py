@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from minidl_kernels import buffers
 from minidl_kernels.cpu.elementwise.layout import contiguous, copy
+from minidl_kernels.cpu.graph import constant
 from minidl_kernels.cpu.jit import Pointer, helper, kernel, share, team_for
 from minidl_kernels.cpu.jit.simd import at, axpy, lanes, load_vector, splat, store_vector
 from minidl_kernels.interface import Array
@@ -24,7 +25,7 @@ def resample(x: Array, rows: SparseMatrix, columns: SparseMatrix) -> Array:
     y = buffers.empty((sizes.batch, *sizes[4:], sizes.channels), x.dtype)
     num_threads = team_for((x.size + y.size) * max(8 / max(sizes.channels, 1), 0.25))
     scratch = buffers.empty((num_threads, *x.shape[2:]), x.dtype)
-    tables = [a for m in (rows, columns) for a in (m.starts, m.columns, m.values)]
+    tables = [constant(a) for m in (rows, columns) for a in (m.starts, m.columns, m.values)]
     _resample(num_threads, sizes, contiguous(x), y, scratch, *tables)
     return y
 

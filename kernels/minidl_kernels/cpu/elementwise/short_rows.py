@@ -30,7 +30,7 @@ def suits(x: Array) -> bool:
 def log_softmax(x: Array) -> Array:
     length, num_threads = x.shape[-1], team_for(4 * x.size)
     out = buffers.empty(x.shape, x.dtype)
-    scratch = np.zeros((num_threads, length + 2, BLOCK), x.dtype)
+    scratch = buffers.empty((num_threads, length + 2, BLOCK), x.dtype)
     _log_softmax(num_threads, contiguous(x), out, scratch, x.size // length, length)
     return out
 

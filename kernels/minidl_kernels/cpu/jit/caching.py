@@ -8,6 +8,7 @@ hash of all the kernel sources and of what sets that variant apart.
 import contextlib
 import hashlib
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,8 @@ import numba
 from numba.core.errors import NumbaError
 
 from minidl_kernels.cpu.jit import target
+
+lock = threading.RLock()  # held while compiling
 
 
 def _digest(*parts: Any) -> str:

@@ -6,6 +6,7 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
@@ -54,6 +55,8 @@ def _emit_op(v: VectorBuilder, name: str, operands: list[Value]) -> Value:
     floats = [_as_float(v, operand) for operand in operands]
     if name in ARITHMETIC:
         return getattr(builder, ARITHMETIC[name])(*floats, flags=["contract"])
+    if name == "rounded_multiply":
+        return builder.fmul(*floats)
     if name in COMPARISONS:
         return builder.fcmp_ordered(COMPARISONS[name], *floats)
     if name == "not_equal":
@@ -62,6 +65,9 @@ def _emit_op(v: VectorBuilder, name: str, operands: list[Value]) -> Value:
         return builder.select(builder.fcmp_unordered("!=", floats[0], v.constant(0)), *floats[1:])
     if name in ("exp", "log") and v.bits == 32:  # LLVM's own would call C, a lane at a time
         return (_exp if name == "exp" else _log)(v, *floats)
+    if name in ("maximum", "minimum") and isinstance(floats[1], ir.Constant):  # one instruction
+        beyond = builder.fcmp_ordered("<" if name == "maximum" else ">", *floats)
+        return builder.select(beyond, floats[1], floats[0])
     if name in LLVM_INTRINSICS:
         return v.call(LLVM_INTRINSICS[name], *floats)
     formula = erfc_formula(v.bits) if name == "erfc" else DECOMPOSITIONS[name]
@@ -95,19 +101,28 @@ _LN2_HIGH = 355 / 512  # ln 2 in two parts, the first of which multiplies a smal
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 
+_EXP_LIMITS = -87.5, 89  # past these the result is 0, or infinite
+_ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, which its last bits then hold
+_EXP_SERIES = np.polynomial.Chebyshev.interpolate(
+    lambda r: np.expm1(r) / r, 5, (-0.35, 0.35)
+).convert(kind=np.polynomial.Polynomial)
+
+
 def _exp(v: VectorBuilder, x: Value) -> Value:
-    """exp(x) = 2**n * exp(x - n ln 2), where the rest is small enough for a Taylor series."""
-    builder, integers = v.builder, v.vector_of(I32)
-    x = _emit_formula(v, lambda x: np.where(x > 89, 89, np.where(x < -104, -104, x)), x)
-    n = v.call("rint", _emit_formula(v, lambda x: np.where(x == x, x, 0) * math.log2(math.e), x))
-    series = [1 / math.factorial(k) for k in range(8)]
-    y = _emit_formula(v, lambda x, n: polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, series), x, n)
-    exponent = builder.fptosi(n, integers)
-    half = builder.ashr(exponent, v.constant(1, integers))
-    for power in half, builder.sub(exponent, half):  # in two steps, since 2**n alone may not fit
-        bits = builder.shl(builder.add(power, v.constant(127, integers)), v.constant(23, integers))
-        y = builder.fmul(y, builder.bitcast(bits, v.type))
-    return y
+    """exp(x) = 2**n * exp(x - n ln 2), where the rest is small enough for a short polynomial."""
+
+    def formula(x: Any) -> Any:
+        x = np.minimum(np.maximum(x, _EXP_LIMITS[0]), _EXP_LIMITS[1])
+        rounded = x * math.log2(math.e) + (_ROUNDER + 126)
+        n = rounded - (_ROUNDER + 126)
+        rest = x - n * _LN2_HIGH - n * _LN2_LOW
+        series = reduce(lambda total, c: total * rest + c, (2 * _EXP_SERIES.coef[::-1]).tolist())
+        return rounded, series * rest + 2
+
+    rounded, twice = emit_program(v, trace(formula, 1), [x])
+    integers = v.vector_of(I32)  # 2**n alone may not fit, so this is 2**(n - 1)
+    power = v.builder.shl(v.builder.bitcast(rounded, integers), v.constant(23, integers))
+    return v.builder.fmul(twice, v.builder.bitcast(power, v.type))
 
 
 def _log(v: VectorBuilder, x: Value) -> Value:

@@ -85,6 +85,15 @@ class VectorBuilder:
         pointer = self.builder.bitcast(pointer, ir.IntType(8).as_pointer())
         self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
+    def for_each_vector(self, count: Value, emit: Callable[[Value, Value], None]) -> None:
+        """`emit(offset, None)` for each whole vector in `count`, and with a mask for the rest."""
+        builder = self.builder
+        whole = builder.and_(count, I64(-self.lanes))
+        with cgutils.for_range_slice(builder, I64(0), whole, I64(self.lanes)) as (offset, _):
+            emit(offset, None)
+        with builder.if_then(builder.icmp_signed("<", whole, count)):
+            emit(whole, self.prefix_mask(builder.sub(count, whole)))
+
     def full_or_masked(self, count: Value, emit: Callable[[Value], None]) -> None:
         """Emit both `emit(None)` and, for a `count` short of a vector, the slower `emit(mask)`."""
         is_full = self.builder.icmp_signed(">=", count, I64(self.lanes))

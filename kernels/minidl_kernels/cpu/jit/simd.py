@@ -207,26 +207,18 @@ def add_outer_product(_: Any, tile: Any, a: Any, rows: Any, offset: Any, b: Any)
 
 
 @intrinsic
-def add_depthwise_product(
-    _: Any, tile: Any, a: Any, rows: Any, offset: Any, b: Any, count: Any
-) -> Any:
-    """tile[i] + a[rows[i] + offset :][:count] * b[:], for a tile that is one vector wide."""
+def sum_rows(_: Any, pointer: Any, rows: Any, stride: Any, count: Any) -> Any:
+    """Add up a vector of each row, of which `count` lanes are read, in float64."""
 
-    def body(v: VectorBuilder, sums: Value, *args: Value) -> Any:
-        (a, rows, offset, b, count), slot = args, cgutils.alloca_once_value(v.builder, sums)
+    def body(v: VectorBuilder, start: Value, rows: Value, stride: Value, count: Value) -> Any:
+        builder, wide, mask = v.builder, v.vector_of(ir.DoubleType()), v.prefix_mask(count)
+        total = cgutils.alloca_once_value(builder, wide(None))
+        with cgutils.for_range(builder, rows) as loop:
+            row = v.load(v.address(start, builder.mul(loop.index, stride)), mask)
+            builder.store(builder.fadd(builder.load(total), builder.fpext(row, wide)), total)
+        return [builder.fptrunc(builder.load(total), v.type)]
 
-        def emit(mask: Value) -> None:
-            starts = [v.address(a, v.builder.load(v.address(rows, i))) for i in range(tile.rows)]
-            pairs, factor = zip(starts, tile.unpack(v.builder, sums)), v.load(b)
-            totals = [
-                v.call("fmuladd", v.load(v.address(p, offset), mask), factor, t) for p, t in pairs
-            ]
-            v.builder.store(cgutils.pack_array(v.builder, totals), slot)
-
-        v.full_or_masked(count, emit)
-        return tile.unpack(v.builder, v.builder.load(slot))
-
-    return tile(tile, a, rows, INT, b, INT), vector_codegen(tile.dtype, body)
+    return Tile(pointer.dtype)(pointer, INT, INT, INT), vector_codegen(pointer.dtype, body)
 
 
 @intrinsic

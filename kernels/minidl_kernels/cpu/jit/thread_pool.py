@@ -1,116 +1,149 @@
-"""Run a compiled kernel on Numba's threads, which serve one caller at a time."""
+"""Run a list of compiled kernels on several threads, with a barrier after each.
 
+The caller posts a job in each worker's mailbox, does the first share itself, and then takes back
+any share that nobody has started. So it never waits for a worker that is asleep or has no core.
+Whoever waits spins for a moment, and then sleeps on a lock, which frees the core for others.
+
+The workers are threads of the operating system that never enter Python. Numba's own threads are
+not used: where it has no OpenMP, as on a Mac, starting them takes longer than most kernels do.
+"""
+
+import ctypes
 import os
 import threading
-from functools import partial
+from array import array
 from typing import Any
 
-import numba
-from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba.core import types
 
-from minidl_kernels.cpu.jit import target
-from minidl_kernels.cpu.jit.caching import compile_cached
-from minidl_kernels.cpu.jit.llvm import I32, I64
+from minidl_kernels.cpu.jit import caching
+from minidl_kernels.cpu.jit.decorators import compile_function, helper
+from minidl_kernels.cpu.jit.native import (
+    atomic_load,
+    call,
+    compare_and_swap,
+    exchange,
+    kernel_caller,
+    pause,
+    words_at,
+)
+from minidl_kernels.cpu.jit.simd import at
 
+# A job is a row of 64-bit words: these three, a slot for each argument, and any that it points to.
+LENGTH, KERNEL, NUM_THREADS, SLOTS = range(4)
 MAX_ARGUMENTS = 24  # of a kernel, after its thread index and thread count
 
-# An idle OpenMP thread spins for about 6 ms before it sleeps. If another program then takes one
-# core, every kernel waits that long for its turn. This shorter spin still outlasts the Python
-# code between two kernels.
-SPIN_COUNT = "15000"
+# A mailbox is a row of words too. Its first holds a state, or else the address of a job.
+STATE, THREAD_ID, WORKER_LOCK, CALLER_LOCK, ACQUIRE, RELEASE = range(6)
+IDLE, BUSY = 0, 2
+ASLEEP = 1  # added to a state by a thread that sleeps until it changes
+MAILBOX_BYTES = 256  # no two share a cache line
 
-compile_lock = threading.RLock()
-_launch_lock = threading.Lock()
-_forked = False
-_loops: dict[bool, Any] = {}
+SPINS = 8000  # a few tenths of a millisecond, which outlasts the Python between two kernels
 
-
-def run(address: int, num_threads: int, slots: int) -> None:
-    """Call `kernel(thread_id, num_threads, *slots)` for every `thread_id`."""
-    parallel = num_threads > 1 and not _forked
-    loop = _loops.get(parallel) or _compile(parallel)
-    if not parallel:
-        loop(address, num_threads, slots)
-    elif num_threads >= numba.config.NUMBA_NUM_THREADS:
-        with _launch_lock:
-            loop(address, num_threads, slots)
-    else:
-        with _launch_lock:
-            previous = numba.get_num_threads()
-            numba.set_num_threads(num_threads)  # or the rest would wake too
-            try:
-                loop(address, num_threads, slots)
-            finally:
-                numba.set_num_threads(previous)
+_call_kernel = kernel_caller(MAX_ARGUMENTS)
 
 
-def _serial_loop(address: int, num_threads: int, slots: int) -> None:
-    for thread_id in range(num_threads):
-        _call(address, thread_id, num_threads, slots)
+@helper
+def _wait_while(mailbox: Any, state: int, lock: int) -> None:
+    for _ in range(SPINS):
+        if atomic_load(mailbox) != state:
+            return
+        pause()
+    if compare_and_swap(mailbox, state, state + ASLEEP):
+        call(mailbox[ACQUIRE], lock, 1)
 
 
-def _parallel_loop(address: int, num_threads: int, slots: int) -> None:
-    for thread_id in numba.prange(num_threads):
-        _call(address, thread_id, num_threads, slots)
+@helper
+def _post(mailbox: Any, state: int, lock: int) -> None:
+    if exchange(mailbox, state) & ASLEEP:
+        call(mailbox[RELEASE], lock)
 
 
-def _compile(parallel: bool) -> Any:
-    compiler = partial(numba.njit, "void(int64, int64, int64)", nogil=True, parallel=parallel)
-    with compile_lock:
-        if parallel and not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys():
-            os.environ["GOMP_SPINCOUNT"] = SPIN_COUNT  # read once, as the threads start
-            try:
-                numba.get_num_threads()
-            finally:
-                del os.environ["GOMP_SPINCOUNT"]
-        _loops[parallel] = compile_cached(
-            compiler, _parallel_loop if parallel else _serial_loop, ()
-        )
-    return _loops[parallel]
+@helper
+def _do_share(job: Any, thread_id: int) -> None:
+    _call_kernel(job[KERNEL], thread_id, job[NUM_THREADS], at(job, SLOTS))
 
 
-@intrinsic
-def _call(_: Any, address: Any, thread_id: Any, num_threads: Any, slots: Any) -> Any:
-    """Call a kernel with all the slots: C's calling conventions ignore surplus arguments."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        data = builder.inttoptr(args[3], I64.as_pointer())
-        values = [builder.load(builder.gep(data, [I64(i)])) for i in range(MAX_ARGUMENTS)]
-        pointer = ir.FunctionType(ir.VoidType(), [I64] * (2 + MAX_ARGUMENTS)).as_pointer()
-        saved = _flush_subnormals(builder) if target.X86 else None
-        builder.call(builder.inttoptr(args[0], pointer), [args[1], args[2], *values])
-        if saved:
-            _mxcsr_instruction(builder, "ldmxcsr", saved)
-
-    return types.void(*[types.int64] * 4), emit
+def _work(mailbox: Any) -> None:
+    while True:
+        _wait_while(mailbox, IDLE, mailbox[WORKER_LOCK])
+        job = atomic_load(mailbox)
+        if job != IDLE and compare_and_swap(mailbox, job, BUSY):
+            _do_share(words_at(job), mailbox[THREAD_ID])
+            _post(mailbox, IDLE, mailbox[CALLER_LOCK])
 
 
-def _flush_subnormals(builder: Any) -> Any:
-    """Treat floats under 1e-38 as zero: x86 computes with them up to a hundred times slower."""
-    saved, changed = (cgutils.alloca_once(builder, I32) for _ in range(2))
-    _mxcsr_instruction(builder, "stmxcsr", saved)
-    builder.store(builder.or_(builder.load(saved), I32(0x8040)), changed)  # the FTZ and DAZ bits
-    _mxcsr_instruction(builder, "ldmxcsr", changed)
-    return saved
+def _run_jobs(address: int, count: int, mailboxes: Any) -> None:
+    for _ in range(count):
+        job = words_at(address)
+        for i in range(job[NUM_THREADS] - 1):
+            _post(words_at(mailboxes[i]), address, words_at(mailboxes[i])[WORKER_LOCK])
+        for i in range(job[NUM_THREADS]):
+            if i == 0 or compare_and_swap(words_at(mailboxes[i - 1]), address, IDLE):
+                _do_share(job, i)
+        for i in range(job[NUM_THREADS] - 1):
+            _wait_while(words_at(mailboxes[i]), BUSY, words_at(mailboxes[i])[CALLER_LOCK])
+        address += 8 * job[LENGTH]
 
 
-def _mxcsr_instruction(builder: Any, instruction: str, slot: Any) -> None:
-    function_type = ir.FunctionType(ir.VoidType(), [slot.type])
-    name = f"llvm.x86.sse.{instruction}"
-    builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), [slot])
+def _python_api(name: str, *argument_types: Any) -> Any:
+    """Python's C interface has threads and locks that work alike on every system."""
+    return ctypes.PYFUNCTYPE(ctypes.c_void_p, *argument_types)((name, ctypes.pythonapi))
+
+
+class _Pool:
+    """It serves one caller at a time."""
+
+    def __init__(self) -> None:
+        self.lock, self.mailboxes, self.run_jobs = threading.Lock(), array("q"), None
+
+    def grow(self, num_threads: int) -> None:
+        pointer = types.CPointer(types.int64)
+        runner = compile_function(_run_jobs, types.int64, types.int64, pointer)
+        self.run_jobs = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(runner)  # type: ignore[assignment]
+        while len(self.mailboxes) < num_threads - 1:
+            work, mailbox = compile_function(_work, pointer), _new_mailbox(len(self.mailboxes) + 1)
+            # If no thread can be started, the caller takes its shares back.
+            _python_api("PyThread_start_new_thread", *[ctypes.c_void_p] * 2)(work, mailbox)
+            self.mailboxes.append(mailbox)
+
+
+def _new_mailbox(thread_id: int) -> int:
+    """It is never freed, since its worker never ends."""
+    address: int = _python_api("PyMem_RawMalloc", ctypes.c_size_t)(MAILBOX_BYTES)
+    locks = [_python_api("PyThread_allocate_lock")() for _ in range(2)]
+    acquire = _python_api("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)
+    for lock in locks:
+        acquire(lock, 1)
+    functions = acquire, _python_api("PyThread_release_lock")
+    words: list[Any] = [IDLE, thread_id, *locks]
+    words += [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+    (ctypes.c_int64 * len(words)).from_address(address)[:] = words
+    return address
+
+
+_pool = _Pool()
+
+
+def run(address: int, count: int, num_threads: int) -> None:
+    """Do the `count` jobs that lie at this address, none of which has more than `num_threads`."""
+    pool = _pool
+    with pool.lock:
+        if pool.run_jobs is None or len(pool.mailboxes) < num_threads - 1:
+            pool.grow(num_threads)
+        pool.run_jobs(address, count, pool.mailboxes.buffer_info()[0])  # type: ignore[misc]
 
 
 def _after_fork() -> None:
-    """The parent's threads do not exist here, and OpenMP would kill a child that used them."""
-    global compile_lock, _forked
-    compile_lock, _forked = threading.RLock(), True
+    """The parent's workers do not exist here."""
+    global _pool
+    _pool, caching.lock = _Pool(), threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(  # a child must not inherit a compiler that is half-way through a kernel
-        before=lambda: compile_lock.acquire(),
-        after_in_parent=lambda: compile_lock.release(),
+        before=lambda: caching.lock.acquire(),
+        after_in_parent=lambda: caching.lock.release(),
         after_in_child=_after_fork,
     )

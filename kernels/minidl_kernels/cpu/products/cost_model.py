@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from minidl_kernels.cpu.jit.simd import lanes_in
-from minidl_kernels.cpu.products import implicit_im2col, sparse_backward, winograd
+from minidl_kernels.cpu.products import depthwise, implicit_im2col, sparse_backward, winograd
 from minidl_kernels.cpu.products.microkernel import FMA_CYCLES, round_up
 from minidl_kernels.interface import ConvBlock, Shape
 from minidl_kernels.window import Window
@@ -43,7 +43,9 @@ def _costs(
 def choose_algorithm(
     direction: Pass, x_shape: Shape, filters: int, window: Window, groups: int, dtype: np.dtype[Any]
 ) -> ModuleType:
-    """The cheaper module: `implicit_im2col` or `winograd`."""
+    """The module to use: `depthwise` if it can be, or the cheaper of the other two."""
+    if depthwise.supports(x_shape, filters, window, groups, dtype):
+        return depthwise
     costs = _costs(direction, x_shape, filters, window, groups, dtype)
     return min(costs, key=costs.__getitem__)
 

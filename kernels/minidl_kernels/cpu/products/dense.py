@@ -6,6 +6,8 @@ import numpy as np
 
 from minidl_kernels import buffers
 from minidl_kernels.cpu.elementwise.layout import contiguous, fill_zeros, transposed
+from minidl_kernels.cpu.elementwise.reductions import add_partials
+from minidl_kernels.cpu.graph import on_host
 from minidl_kernels.cpu.jit import Pointer, Static, kernel, share, team_for
 from minidl_kernels.cpu.jit.formulas import store_row_sums, vectorize
 from minidl_kernels.cpu.jit.simd import (
@@ -24,24 +26,29 @@ from minidl_kernels.interface import Array
 MAX_SKINNY_ROWS = 4  # with so few rows, a product is like a matrix times a vector
 MIN_MULTIPLY_ADDS = 1 << 16  # up to this, NumPy is done before a kernel has started
 
-_numpy_product = np.errstate(all="ignore")(np.matmul)
+
+@on_host
+@np.errstate(all="ignore")
+def _numpy_product(a: Array, b: Array, bias: Array | None) -> Array:
+    return a @ b if bias is None else a @ b + bias
+
+
+_add = on_host(np.add)
 
 
 def matmul(a: Array, b: Array, bias: Array | None = None) -> Array:
     (rows, depth), columns = a.shape, b.shape[1]
     if rows * depth * columns <= MIN_MULTIPLY_ADDS:
-        out: Array = _numpy_product(a, b)
-    elif rows <= MAX_SKINNY_ROWS:
+        return _numpy_product(a, b, bias)
+    if rows <= MAX_SKINNY_ROWS:
         out = skinny(a, b)
     elif columns <= MAX_SKINNY_ROWS and depth > 16:
-        out = np.ascontiguousarray(skinny(b.T, a.T).T)
+        out = transposed(skinny(b.T, a.T))
     elif _is_transposed(b) and bias is None and rows * (depth + columns) < depth * columns:
         out = transposed(tiled(b.T, a.T))  # cheaper than transposing b
     else:
         return tiled(a, b, bias)
-    if bias is not None:
-        out += bias
-    return out
+    return out if bias is None else _add(out, bias)
 
 
 def _is_transposed(x: Array) -> bool:
@@ -72,7 +79,7 @@ def skinny(a: Array, b: Array) -> Array:
     splits = num_threads * -(-depth // (num_threads * 2048))  # short sums keep float32 accurate
     partials = buffers.empty((splits, len(a), columns), a.dtype)
     _skinny_axpy(num_threads, a, contiguous(b), partials, len(a), depth, columns, splits)
-    return partials.sum(0)  # type: ignore[no-any-return]
+    return add_partials(partials)
 
 
 @kernel

@@ -12,9 +12,12 @@ import numpy as np
 
 from minidl_kernels import buffers, threads
 from minidl_kernels.cpu.elementwise.pooling import NO_WINNERS
-from minidl_kernels.cpu.jit import Launch, Static, team_for
+from minidl_kernels.cpu.elementwise.reductions import add_partials
+from minidl_kernels.cpu.graph import are_constant, prepared
+from minidl_kernels.cpu.jit import Launch, Table, team_for
 from minidl_kernels.cpu.jit.target import TILE_ROWS
 from minidl_kernels.cpu.products import gemm_kernel
+from minidl_kernels.cpu.products.epilogue import Epilogue, bind
 from minidl_kernels.cpu.products.gemm_kernel import ROW_BLOCK, Axis, Plan
 from minidl_kernels.cpu.products.microkernel import panel_width, round_up
 from minidl_kernels.interface import Array
@@ -40,7 +43,6 @@ class Gemm(NamedTuple):
     a_group_stride: int = 0
     b_group_stride: int = 0
     pool_taps: Axis = strided_axis(1, 0)  # max-pool the results over these shifts of `a`
-    depthwise: bool = False  # column j reads a[... + j], as a depthwise convolution does
 
 
 def run_gemm(
@@ -51,27 +53,49 @@ def run_gemm(
     bias: Array | None = None,
     relu: bool = False,
     winners: Array | None = None,
+    epilogue: Epilogue | None = None,
 ) -> None:
-    launch, plan = _prepare(gemm, a.dtype, out.size, bias is not None, relu, threads.count())
+    routine, table = bind(epilogue, out)
+    flags = bias is not None, relu, routine, are_constant(b)
+    launch, plan = _prepare(gemm, a.dtype, out.size, *flags, threads.count())
+    b = _packed(b, gemm) if plan.is_packed else b
     float_scratch = buffers.empty((launch.num_threads, plan.float_scratch), a.dtype)
     int_scratch = buffers.empty((launch.num_threads, plan.int_scratch), np.int64)
     splits = plan.depth_splits
     partials = out if splits == 1 else buffers.empty((splits, *out.shape), a.dtype)
     optional = float_scratch if bias is None else bias, NO_WINNERS if winners is None else winners
-    launch(a, b, partials, *optional, float_scratch, int_scratch)
+    launch(a, b, partials, *optional, float_scratch, int_scratch, *table)
     if partials is not out:
-        partials.sum(0, out=out)
+        add_partials(partials, out=out)
+
+
+@prepared
+def _packed(b: Array, gemm: Gemm) -> Array:
+    """All of the right matrix in panels, as the kernel otherwise packs it a block at a time."""
+    depth, width = gemm.b_depth.length, panel_width(b.dtype)
+    packed = buffers.empty((gemm.groups, -(-gemm.columns // width), depth + 1, width), b.dtype)
+    sizes = gemm.groups, gemm.b_group_stride, depth, gemm.columns, packed[0].size
+    gemm_kernel.pack_all(1, gemm.b_depth, *sizes, b, packed, np.empty(depth, np.int64))
+    return packed
 
 
 @lru_cache(maxsize=1024)
 def _prepare(
-    gemm: Gemm, dtype: np.dtype[Any], out_size: int, has_bias: bool, relu: bool, threads: int
+    gemm: Gemm,
+    dtype: np.dtype[Any],
+    out_size: int,
+    has_bias: bool,
+    relu: bool,
+    routine: int,
+    is_packed: bool,
+    threads: int,
 ) -> tuple[Launch, Plan]:
     rows, depth, pool_taps = gemm.a_rows.length, gemm.a_depth.length, gemm.pool_taps.length
     columns, width = gemm.columns, panel_width(dtype)
     work = rows * pool_taps * (depth + 16) * gemm.groups * round_up(columns, width) / width
     num_threads = team_for(work)
-    can_split_depth = pool_taps == 1 and not relu and rows * columns * gemm.groups == out_size
+    only_sums = pool_taps == 1 and not relu and not routine
+    can_split_depth = only_sums and rows * columns * gemm.groups == out_size
     splits = _choose_splits(gemm, num_threads, width, can_split_depth and depth >= num_threads)
     # Halve the depth block if a short, wide product can then read `b` in memory order, or if the
     # terms of a row of `a` lie far apart.
@@ -81,13 +105,13 @@ def _prepare(
     column_block = min(max_columns, round_up(columns, width))
     float_scratch = round_up((depth_block + pool_taps * ROW_BLOCK + 2) * column_block, 1024) + 80
     int_scratch = 2 * (depth_block + ROW_BLOCK + pool_taps) + 16
-    sizes = rows, depth, columns, pool_taps, gemm.groups, gemm.a_group_stride, gemm.b_group_stride
+    b_group_stride = (depth + 1) * round_up(columns, width) if is_packed else gemm.b_group_stride
+    sizes = rows, depth, columns, pool_taps, gemm.groups, gemm.a_group_stride, b_group_stride
     blocks, scratch = (depth_block, column_block), (float_scratch, int_scratch)
-    plan = Plan(*sizes, out_size, has_bias, relu, *splits, *blocks, *scratch)
+    plan = Plan(*sizes, out_size, has_bias, relu, routine, is_packed, *splits, *blocks, *scratch)
     axes = gemm.a_rows, gemm.a_depth, gemm.b_depth, gemm.out_rows, gemm.pool_taps
-    arrays = *[dtype] * 4, NO_WINNERS.dtype, dtype, np.dtype(np.int64)
-    depthwise = Static(int(gemm.depthwise))
-    return Launch(gemm_kernel.gemm, num_threads, depthwise, plan, *axes, *arrays), plan
+    arrays = *[dtype] * 4, NO_WINNERS.dtype, dtype, np.dtype(np.int64), Table([dtype])
+    return Launch(gemm_kernel.gemm, num_threads, plan, *axes, *arrays), plan
 
 
 def _choose_splits(

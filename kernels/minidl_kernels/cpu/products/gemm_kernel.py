@@ -6,17 +6,15 @@ import numpy as np
 
 from minidl_kernels.cpu.jit import Pointer, helper, inline, kernel, share
 from minidl_kernels.cpu.jit.simd import (
-    add_depthwise_product,
     at,
     lanes,
     load_vector,
     prefetch,
-    store,
     store_vector,
-    zeros,
 )
 from minidl_kernels.cpu.jit.target import TILE_ROWS, TILE_VECTORS
-from minidl_kernels.cpu.products.microkernel import epilogue, multiply_panel
+from minidl_kernels.cpu.products.epilogue import run_epilogue
+from minidl_kernels.cpu.products.microkernel import multiply_panel, store_pixel
 
 ROW_BLOCK = 4 * TILE_ROWS
 
@@ -50,6 +48,8 @@ class Plan(NamedTuple):
     out_size: int
     has_bias: int
     relu: int
+    epilogue: int  # the address of its routine, or 0
+    is_packed: int  # whether `b` is in panels already
     row_splits: int  # threads split one of the rows, the columns and the depth
     column_splits: int
     depth_splits: int
@@ -77,19 +77,21 @@ class Block(NamedTuple):
     """A range of columns and of depth, with the pointers moved to its start."""
 
     a: Pointer
+    panels: Pointer  # of `b`
+    panel_rows: int  # from one panel to the next
     out: Pointer
     winners: Pointer
+    first_column: int
     columns: int
     depth: int
     is_first: bool  # later blocks add to what is in `out`
-    relu: bool
+    is_last: bool
 
 
 @kernel
 def gemm(
     thread_id: int,
     num_threads: int,
-    depthwise: int,
     plan: Plan,
     a_rows: Axis,
     a_depth: Axis,
@@ -103,6 +105,7 @@ def gemm(
     winners: Pointer,
     float_scratch: Pointer,
     int_scratch: Pointer,
+    table: Pointer,
 ) -> None:
     float_scratch = at(float_scratch, thread_id * plan.float_scratch)
     int_scratch = at(int_scratch, thread_id * plan.int_scratch)
@@ -118,7 +121,7 @@ def gemm(
         k_start, k_stop = _split_range(split, plan.depth_splits, plan.depth, np.int64(1))
         for j in range(column_start, column_stop, plan.column_block):
             columns, column = min(plan.column_block, column_stop - j), group * plan.columns + j
-            source = at(a, group * plan.a_group_stride + j * depthwise)
+            source = at(a, group * plan.a_group_stride)
             target = at(out, split % plan.depth_splits * plan.out_size + column)
             bias_count = columns if plan.has_bias and k_start == 0 else 0
             for f in range(0, columns, lanes(a)):
@@ -126,22 +129,55 @@ def gemm(
             for k in range(k_start, k_stop, plan.depth_block):
                 depth = min(plan.depth_block, k_stop - k)
                 _fill_offsets(a_depth, k, depth, s.a_depth)
-                _fill_offsets(b_depth, k, depth, s.b_depth)
-                _pack(at(b, group * plan.b_group_stride + j), s.b_depth, depth, columns, s.packed)
-                relu = plan.relu == 1 and k + depth == k_stop
+                right = at(b, group * plan.b_group_stride)
+                if plan.is_packed:
+                    panels = at(right, j * (plan.depth + 1) + k * TILE_VECTORS * lanes(a))
+                    panel_rows, next_block = plan.depth + 1, (b, False)
+                else:
+                    _fill_offsets(b_depth, k, depth, s.b_depth)
+                    _pack(at(right, j), s.b_depth, depth, columns, s.packed)
+                    panels, panel_rows = s.packed, depth + 1
+                    next_is_contiguous = columns == b_depth.inner_stride and k + 2 * depth <= k_stop
+                    next_block = at(b, s.b_depth[depth - 1] + columns - 1), next_is_contiguous
+                outputs, ends = (target, at(winners, column)), (k == k_start, k + depth == k_stop)
                 block = Block(
-                    source, target, at(winners, column), columns, depth, k == k_start, relu
+                    source,
+                    panels,
+                    panel_rows,
+                    outputs[0],
+                    outputs[1],
+                    column,
+                    columns,
+                    depth,
+                    ends[0],
+                    ends[1],
                 )
-                next_is_contiguous = columns == b_depth.inner_stride and k + 2 * depth <= k_stop
-                next_block = at(b, s.b_depth[depth - 1] + columns - 1), next_is_contiguous
                 _multiply_rows(
-                    depthwise, plan, a_rows, out_rows, row_start, row_stop, block, s, next_block
+                    plan, a_rows, out_rows, row_start, row_stop, block, s, next_block, table
                 )
+
+
+@kernel
+def pack_all(
+    thread_id: int,
+    num_threads: int,
+    b_depth: Axis,
+    groups: int,
+    group_stride: int,
+    depth: int,
+    columns: int,
+    packed_stride: int,
+    b: Pointer,
+    packed: Pointer,
+    rows: Pointer,
+) -> None:
+    _fill_offsets(b_depth, np.int64(0), depth, rows)
+    for i in range(groups):
+        _pack(at(b, i * group_stride), rows, depth, columns, at(packed, i * packed_stride))
 
 
 @inline
 def _multiply_rows(
-    depthwise: int,
     plan: Plan,
     a_rows: Axis,
     out_rows: Axis,
@@ -150,16 +186,17 @@ def _multiply_rows(
     block: Block,
     s: Scratch,
     next_block: Any,
+    table: Pointer,
 ) -> None:
     """Multiply some rows by the packed block. Prefetch the next block, if it is contiguous."""
     n, stride, columns, depth = lanes(block.a), plan.column_block, block.columns, block.depth
     width, tiles = TILE_VECTORS * n, (row_stop - row_start + TILE_ROWS - 1) // TILE_ROWS
-    prefetch_at, next_is_contiguous = next_block
+    (prefetch_at, next_is_contiguous), relu = next_block, plan.relu == 1 and block.is_last
     prefetches = next_is_contiguous and 0 < tiles <= 2 * width
     prefetch_stride = (width + tiles - 1) // tiles if prefetches else 0
     # Full tiles of evenly spaced rows are stored directly in `out`. The rest go into `s.sums`, and
-    # from there through the epilogue.
-    can_store_directly = not depthwise and plan.pool_taps == 1 and out_rows.inner == plan.rows
+    # from there to their pixels.
+    can_store_directly = plan.pool_taps == 1 and out_rows.inner == plan.rows
     full_columns = columns if columns % n == 0 else columns // width * width
     for i in range(row_start, row_stop, ROW_BLOCK):
         rows = min(ROW_BLOCK, row_stop - i)
@@ -169,20 +206,18 @@ def _multiply_rows(
         for extra in range(rows, ROW_BLOCK):
             s.a_rows[extra] = s.a_rows[0]  # the last tile is computed in full, so pad it
         for p in range(0, columns, width):
-            panel = at(s.packed, p * (depth + 1)), columns - p
-            relu = block.relu and p < direct_columns
+            panel = at(block.panels, p * block.panel_rows), columns - p
             for tap in range(plan.pool_taps):
-                left = at(block.a, s.a_taps[tap] + p * depthwise), s.a_rows, rows, s.a_depth
+                left = at(block.a, s.a_taps[tap]), s.a_rows, rows, s.a_depth
                 result = at(s.sums, s.sum_taps[tap] + p), np.int64(stride)
                 addend = s.sums, np.int64(-1)
                 if p < direct_columns:
                     result = at(block.out, s.out_rows[0] + p), np.int64(out_rows.inner_stride)
                     addend = (at(s.bias, p), np.int64(0)) if block.is_first else result
-                if depthwise:
-                    _multiply_depthwise(left, depth, panel, result)
-                else:
-                    upcoming = prefetch_at, prefetch_stride
-                    multiply_panel(left, depth, panel, result, addend, relu, upcoming)
+                upcoming = prefetch_at, prefetch_stride
+                multiply_panel(
+                    left, depth, panel, result, addend, relu and p < direct_columns, upcoming
+                )
                 steps = (rows + TILE_ROWS - 1) // TILE_ROWS * depth
                 prefetch_at = at(prefetch_at, steps * prefetch_stride)
         for row in range(rows if direct_columns < columns else 0):
@@ -192,9 +227,12 @@ def _multiply_rows(
             winners = at(block.winners, offset)
             pool_taps = s.sum_taps, plan.pool_taps
             pixel_addend = at(s.bias, direct_columns) if block.is_first else pixel
-            epilogue(
-                sums, pool_taps, pixel_addend, block.relu, pixel, winners, columns - direct_columns
+            store_pixel(
+                sums, pool_taps, pixel_addend, relu, pixel, winners, columns - direct_columns
             )
+        if plan.epilogue and block.is_last:
+            corner = s.out_rows[0], block.first_column
+            run_epilogue(plan.epilogue, table, corner, rows, columns, out_rows.inner_stride)
 
 
 @inline
@@ -257,19 +295,3 @@ def _pack(b: Pointer, rows: Pointer, depth: int, columns: int, packed: Pointer) 
             for j in range(0, width, n):
                 vector = load_vector(b, source, p + j, columns - p - j)
                 store_vector(packed, p * (depth + 1) + k * width + j, vector, n)
-
-
-@inline
-def _multiply_depthwise(left: Any, depth: int, right: Any, result: Any) -> None:
-    """As `multiply_panel`, but column j reads `a` at j elements further on: its own channel."""
-    (a, rows, row_count, depths), (panel, columns), (out, out_stride) = left, right, result
-    n = lanes(a)
-    for i in range(0, row_count, TILE_ROWS):
-        for j in range(0, min(columns, TILE_VECTORS * n), n):
-            sums = zeros(a, TILE_ROWS, 1)
-            for k in range(depth):
-                factors = at(panel, k * TILE_VECTORS * n + j)
-                sums = add_depthwise_product(
-                    sums, at(a, j), at(rows, i), depths[k], factors, columns - j
-                )
-            store(at(out, i * out_stride + j), sums, out_stride)

@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from minidl_kernels import buffers
-from minidl_kernels.cpu.elementwise.layout import contiguous, padded, transposed
+from minidl_kernels.cpu.elementwise.layout import contiguous, copy_into, padded, transposed
+from minidl_kernels.cpu.products.epilogue import Epilogue
 from minidl_kernels.cpu.products.gemm import Gemm, run_gemm, strided_axis
 from minidl_kernels.cpu.products.gemm_kernel import Axis
 from minidl_kernels.interface import Array, Shape
@@ -30,9 +31,6 @@ def _patch_axis(shape: Shape, size: Pair, dilation: Pair, channels: int) -> Axis
 
 
 def _grouped(gemm: Gemm, groups: int, channels: int, b_group_stride: int) -> Gemm:
-    """Add groups to a product. Depthwise ones, of one channel and one filter, share a vector."""
-    if groups > 1 and channels == gemm.columns == b_group_stride == 1:
-        return gemm._replace(columns=groups, depthwise=True)
     return gemm._replace(groups=groups, a_group_stride=channels, b_group_stride=b_group_stride)
 
 
@@ -75,6 +73,7 @@ def conv_block(
     groups: int,
     relu: bool,
     pool: Window | None,
+    epilogue: Epilogue | None = None,
 ) -> tuple[Array, Array | None]:
     """Convolve, then max-pool and apply ReLU if asked, before anything leaves the cache."""
     shape = window.output_shape(x.shape, w.shape[3])
@@ -82,7 +81,7 @@ def conv_block(
     winners = buffers.empty(y.shape, pool.winner_dtype) if pool else None
     x = padded(x, window.before, window.after)
     gemm = _forward_gemm(x.shape, w.shape[3], window, groups, pool)
-    run_gemm(gemm, x, contiguous(w), y, bias, relu, winners)
+    run_gemm(gemm, x, contiguous(w), y, bias, relu, winners, epilogue)
     return y, winners
 
 
@@ -164,7 +163,7 @@ def input_grad(grad: Array, w: Array, x_shape: Shape, window: Window, groups: in
     before, after, gemms = _input_grad_gemms(x_shape, w.shape[3], window, groups)
     dx = buffers.empty(x_shape, grad.dtype)
     if sum(gemm.out_rows.length for gemm in gemms) * x_shape[3] < dx.size:
-        dx.fill(0)  # the window steps over some pixels
+        copy_into(dx, 0)  # the window steps over some pixels
     grad, w_transposed = padded(grad, before, after), transposed(w)
     for gemm in gemms:
         run_gemm(gemm, grad, w_transposed, dx)

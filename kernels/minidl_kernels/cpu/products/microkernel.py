@@ -1,4 +1,4 @@
-"""The register-tile micro-kernel under every convolution and dense layer, and its epilogue."""
+"""The register-tile micro-kernel under every convolution and dense layer."""
 
 from typing import Any
 
@@ -85,7 +85,7 @@ def _multiply_tiles(
 
 
 @helper
-def epilogue(
+def store_pixel(
     sums: Pointer,
     pool_taps: Any,
     bias: Pointer,

@@ -13,6 +13,8 @@ import numpy as np
 
 from minidl_kernels import buffers
 from minidl_kernels.cpu.elementwise.layout import contiguous, fill_zeros, padded, transposed
+from minidl_kernels.cpu.elementwise.reductions import add_partials
+from minidl_kernels.cpu.graph import constant
 from minidl_kernels.cpu.jit import Pointer, Static, inline, kernel, share, team_for
 from minidl_kernels.cpu.jit.formulas import add, vectorize
 from minidl_kernels.cpu.jit.simd import (
@@ -89,14 +91,14 @@ def backward(
     )
     float_scratch = buffers.empty((num_threads, sizes.scratch), x.dtype)
     scratch = float_scratch, buffers.empty((num_threads, 2 * SEGMENT + 16), np.int64)
-    arrays = grad, *relu_arguments, winners, taps, x, w_transposed, dx
+    arrays = grad, *relu_arguments, winners, constant(taps), x, w_transposed, dx
     _backward(num_threads, *tile, sizes, *arrays, input_grad, *scratch)
 
-    totals = float_scratch[:, : w.size + filters].sum(0)
+    totals = add_partials(float_scratch)
     dw = transposed(totals[: w.size].reshape(filters, -1)).reshape(w.shape)
     (top, left), (bottom, right) = window.before, window.after
     cropped = padded(dx, (-top, -left), (-bottom, -right)) if input_grad else None
-    return cropped, dw, totals[w.size :].copy()
+    return cropped, dw, totals[w.size : w.size + filters]
 
 
 def _vectors_per_row(window: Window, needed: float, input_grad: bool) -> int:

@@ -15,11 +15,15 @@ import numpy as np
 from minidl_kernels import buffers
 from minidl_kernels.cpu.elementwise.layout import contiguous, transposed
 from minidl_kernels.cpu.elementwise.pooling import NO_WINNERS
+from minidl_kernels.cpu.elementwise.reductions import add_partials
+from minidl_kernels.cpu.graph import are_constant, constant, prepared
 from minidl_kernels.cpu.jit import Static, team_for
 from minidl_kernels.cpu.jit.simd import lanes_in
 from minidl_kernels.cpu.jit.target import TILE_ROWS
 from minidl_kernels.cpu.products import winograd_kernels
+from minidl_kernels.cpu.products.epilogue import Epilogue, bind
 from minidl_kernels.cpu.products.microkernel import FMA_CYCLES, panel_width, round_up
+from minidl_kernels.cpu.products.winograd_kernels import BOTH, ONLY_MULTIPLY, ONLY_TRANSFORM
 from minidl_kernels.cpu.products.winograd_layout import TABLES, Grid, Plan
 from minidl_kernels.cpu.products.winograd_transforms import KERNEL_SIZES, tile_sizes
 from minidl_kernels.interface import Array, Shape
@@ -71,6 +75,7 @@ def conv_block(
     groups: int,
     relu: bool,
     pool: Window | None,
+    epilogue: Epilogue | None = None,
     flip: bool = False,
 ) -> tuple[Array, Array | None]:
     """Convolve, then max-pool and apply ReLU if asked, before anything leaves the cache."""
@@ -78,11 +83,25 @@ def conv_block(
     size = pool.size[0] if pool else 1
     y = buffers.empty((batch, height // size, width // size, filters), x.dtype)
     winners = buffers.empty(y.shape, np.uint8) if pool else NO_WINNERS
-    bias = np.zeros(filters, x.dtype) if bias is None else bias
+    bias = constant(np.zeros(filters, x.dtype)) if bias is None else bias
     computed_shape = batch, height // size * size, width // size * size, filters
-    arguments = contiguous(x), contiguous(w), flip, bias, relu, size, y, winners
     layout = _layout(x, computed_shape, window, FORWARD_BLOCK, size)
-    _launch(winograd_kernels.forward, layout, window, *arguments)
+    x, w, (routine, table) = contiguous(x), contiguous(w), bind(epilogue, y)
+
+    def launch(w: Array, mode: int, kept: Array) -> None:
+        arguments = x, w, flip, mode, kept, bias, relu, size, y, winners, routine
+        _launch(winograd_kernels.forward, layout, window, arguments, table)
+
+    @prepared
+    def transformed(w: Array) -> Array:
+        points = (layout.x_grid.tile_size + window.size[0] - 1) ** 2
+        kept = buffers.empty(
+            (layout.plan.filter_blocks, points, layout.plan.weight_stride), w.dtype
+        )
+        launch(w, ONLY_TRANSFORM, kept)
+        return kept
+
+    launch(w, *((ONLY_MULTIPLY, transformed(w)) if are_constant(w) else (BOTH, w)))
     return y, winners if pool else None
 
 
@@ -101,8 +120,9 @@ def weight_grad(grad: Array, x: Array, window: Window, groups: int = 1) -> Array
     layout = _layout(x, grad.shape, window, BACKWARD_BLOCK)
     shape = (*window.size, x.shape[3], grad.shape[3])
     partials = buffers.empty((layout.plan.tile_splits, *shape), x.dtype)
-    _launch(winograd_kernels.weight_grad, layout, window, contiguous(x), contiguous(grad), partials)
-    return partials.reshape(shape) if len(partials) == 1 else partials.sum(0)
+    arguments = contiguous(x), contiguous(grad), partials
+    _launch(winograd_kernels.weight_grad, layout, window, arguments, [])
+    return partials.reshape(shape) if len(partials) == 1 else add_partials(partials)
 
 
 class Layout(NamedTuple):
@@ -112,15 +132,19 @@ class Layout(NamedTuple):
     plan: Plan
 
 
-def _launch(kernel: Any, layout: Layout, window: Window, x: Array, *arguments: Any) -> None:
-    num_threads, x_grid, y_grid, plan = layout
+def _launch(
+    kernel: Any, layout: Layout, window: Window, arguments: Any, table: list[Array]
+) -> None:
+    (num_threads, x_grid, y_grid, plan), x = layout, arguments[0]
     scratch = (
         buffers.empty((num_threads, plan.float_scratch), x.dtype),
         buffers.empty((num_threads, plan.int_scratch), np.int64),
     )
     size = window.size[0]
     variant = Static((size, x_grid.tile_size))
-    kernel(num_threads, variant, Static(size), x_grid, y_grid, plan, x, *arguments, *scratch)
+    kernel(
+        num_threads, variant, Static(size), x_grid, y_grid, plan, *arguments, *scratch, table=table
+    )
 
 
 def _layout(x: Array, y_shape: Shape, window: Window, max_tiles: int, pool: int = 1) -> Layout:

@@ -14,7 +14,8 @@ import numpy as np
 from minidl_kernels.cpu.jit import Pointer, helper, inline, kernel, share
 from minidl_kernels.cpu.jit.simd import at, lanes
 from minidl_kernels.cpu.jit.target import TILE_ROWS, TILE_VECTORS
-from minidl_kernels.cpu.products.microkernel import epilogue, multiply_panel
+from minidl_kernels.cpu.products.epilogue import run_epilogue
+from minidl_kernels.cpu.products.microkernel import multiply_panel, store_pixel
 from minidl_kernels.cpu.products.winograd_layout import (
     TABLE,
     Grid,
@@ -37,6 +38,9 @@ from minidl_kernels.cpu.products.winograd_transforms import (
     weight_transform,
 )
 
+# Constant weights are transformed once and `kept`. Others are transformed a block at a time.
+BOTH, ONLY_TRANSFORM, ONLY_MULTIPLY = range(3)
+
 
 @kernel
 def forward(
@@ -50,13 +54,17 @@ def forward(
     x: Pointer,
     w: Pointer,
     flip: int,
+    mode: int,
+    kept: Pointer,
     bias: Pointer,
     relu: int,
     pool: int,
     y: Pointer,
     winners: Pointer,
+    epilogue: int,
     float_scratch: Pointer,
     int_scratch: Pointer,
+    table: Pointer,
 ) -> None:
     """At each point, (tiles, channels) times (channels, filters). `flip` reverses the taps."""
     side = y_grid.tile_size + kernel_size - 1  # of an input tile
@@ -70,17 +78,20 @@ def forward(
     first, last = share(thread_id, num_threads, plan.filter_blocks * plan.tile_splits)
     for item in range(first, last):
         filters = _block(item // plan.tile_splits * plan.filter_block, plan.filter_block, n.filters)
-        _transform_weights(variant, w, tap_offsets, filters, n, s)
+        block = item // plan.tile_splits * n.points * plan.weight_stride
+        weights = s.weights.data if mode == BOTH else at(kept, block)
+        if mode == BOTH or (mode == ONLY_TRANSFORM and item % plan.tile_splits == 0):
+            _transform_weights(variant, w, tap_offsets, filters, weights, n, s)
         start, stop = share(item % plan.tile_splits, plan.tile_splits, plan.tiles)
-        for tile in range(start, stop, plan.tile_block):
+        for tile in range(start, start if mode == ONLY_TRANSFORM else stop, plan.tile_block):
             tiles = _block(tile, plan.tile_block, stop)
             _transform_inputs(variant, kernel_size, x, x_grid, tiles, plan.tile_stride, s)
             next_x = prefetch_range(x, x_grid, plan, tile + tiles.length, np.int64(1))
             next_y = prefetch_range(y, y_grid, plan, tile, pool * pool)
-            _multiply_by_weights(plan, tiles, filters, (next_x, next_y), n, s)
+            _multiply_by_weights(plan, tiles, filters, weights, (next_x, next_y), n, s)
             for t in range(tiles.length):
                 _transform_output(variant, t * plan.filter_block, filters, out, n, s)
-                _store_tile(tile + t, y_grid, filters, bias, relu, out, n)
+                _store_tile(tile + t, y_grid, filters, bias, relu, out, n, epilogue, table)
 
 
 class Output(NamedTuple):
@@ -117,13 +128,19 @@ def _block(start: int, length: int, stop: int) -> Range:
 
 @inline
 def _transform_weights(
-    variant: Any, w: Pointer, tap_offsets: Pointer, filters: Range, n: Sizes, s: Scratch
+    variant: Any,
+    w: Pointer,
+    tap_offsets: Pointer,
+    filters: Range,
+    out: Pointer,
+    n: Sizes,
+    s: Scratch,
 ) -> None:
     """G @ w @ G.T for every channel of a block of filters, packed into panels."""
     for c in range(n.channels):
         for j in range(0, filters.length, lanes(w)):
             taps = at(w, c * n.filters + min(filters.start + j, n.filters - lanes(w)))
-            packed = panel_address(s.weights.data, n.channels, c, j)
+            packed = panel_address(out, n.channels, c, j)
             weight_transform(variant, taps, tap_offsets, packed, s.weights.offsets)
 
 
@@ -143,7 +160,7 @@ def _transform_inputs(
 
 @inline
 def _multiply_by_weights(
-    plan: Plan, tiles: Range, filters: Range, ranges: Any, n: Sizes, s: Scratch
+    plan: Plan, tiles: Range, filters: Range, weights: Pointer, ranges: Any, n: Sizes, s: Scratch
 ) -> None:
     """outputs = inputs @ weights at each point. The points take turns to prefetch two `ranges`."""
     width, work = TILE_VECTORS * lanes(s.inputs.data), tiles.length * n.channels
@@ -152,7 +169,7 @@ def _multiply_by_weights(
         left = inputs, s.tile_offsets, tiles.length, s.channel_offsets
         upcoming = prefetch_part(ranges[point % 2], point // 2, n.points // 2, work)
         for j in range(0, filters.length, width):
-            panel = at(s.weights.data, s.weights.offsets[point] + j * n.channels)
+            panel = at(weights, s.weights.offsets[point] + j * n.channels)
             sums = at(s.outputs.data, s.outputs.offsets[point] + j)
             right = panel, filters.length - j
             result, zeros = (sums, plan.filter_block), (sums, np.int64(-1))
@@ -172,19 +189,30 @@ def _transform_output(
 
 @inline
 def _store_tile(
-    tile: int, grid: Grid, filters: Range, bias: Pointer, relu: int, out: Output, n: Sizes
+    tile: int,
+    grid: Grid,
+    filters: Range,
+    bias: Pointer,
+    relu: int,
+    out: Output,
+    n: Sizes,
+    epilogue: int,
+    table: Pointer,
 ) -> None:
     """Pool the tile buffer, add the bias, apply ReLU, and write what lies inside the image."""
     row, left = tile // grid.tiles_x, tile % grid.tiles_x * out.tile_size
     image, top = row // grid.tiles_y, row % grid.tiles_y * out.tile_size
     pool_taps, bias = (out.pool_offsets, out.pool * out.pool), at(bias, filters.start)
+    pixels = min(out.tile_size, out.width - left)
     for i in range(min(out.tile_size, out.height - top)):
-        for j in range(min(out.tile_size, out.width - left)):
-            pixel = (image * out.height + top + i) * out.width + left + j
-            offset = pixel * n.filters + filters.start
+        start = ((image * out.height + top + i) * out.width + left) * n.filters
+        for j in range(pixels):
+            offset = start + j * n.filters + filters.start
             sums = at(out.tile, (i * n.tile_size + j) * out.pool * n.filters + filters.start)
             y, winners = at(out.y, offset), at(out.winners, offset)
-            epilogue(sums, pool_taps, bias, relu == 1, y, winners, filters.length)
+            store_pixel(sums, pool_taps, bias, relu == 1, y, winners, filters.length)
+        if epilogue:
+            run_epilogue(epilogue, table, (start, filters.start), pixels, filters.length, n.filters)
 
 
 @kernel

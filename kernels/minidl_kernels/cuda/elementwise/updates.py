@@ -12,7 +12,8 @@ from minidl_kernels.cuda.products import gemm
 from minidl_kernels.cuda.runtime import codegen
 from minidl_kernels.cuda.runtime.launch import BLOCK_SIZE, PACK, Gpu, Kernel, macros
 from minidl_kernels.cuda.runtime.structs import Struct
-from minidl_kernels.interface import Array, Formula, Update, flush_subnormals, from_factors
+from minidl_kernels.formulas import flush_subnormals, from_factors
+from minidl_kernels.interface import Array, Formula, Update
 
 # A gradient of at most this rank and at least this size is never stored: the update computes each
 # element from the gradient's two factors.

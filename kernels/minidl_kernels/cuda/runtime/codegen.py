@@ -10,6 +10,7 @@ EXPRESSIONS = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
     "multiply": "{0} * {1}",
+    "rounded_multiply": "{0} * {1} + (Real)0",  # no later sum can then be fused with it
     "divide": "{0} / {1}",
     "negative": "-{0}",
     "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",  # NaN wins, as in NumPy and unlike fmax
