@@ -17,7 +17,7 @@ COMMANDS = {
     "summary": "list a model's layers, classes and preprocessing",
     "explain": "write a web page that follows a picture through a model",
     "export": "write a saved or pretrained model as an ONNX file",
-    "bench": "time a ladder of convolution kernels, from naive loops to Winograd",
+    "bench": "time a layer or a model's layers on a ladder of kernels, from naive to fast",
     "info": "show versions, CPU features, threads and GPU",
 }
 EXPECTED = (ValueError, OSError, FloatingPointError, MemoryError, ModuleNotFoundError)

@@ -1,1 +1,1 @@
-"""The kernel lab: one convolution, computed by a ladder of kernels from naive to fast."""
+"""The kernel lab: one layer, computed by a ladder of kernels from naive to fast."""

@@ -5,15 +5,17 @@ import sys
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl_kernels import Array, Backend, buffers
+from minidl_kernels import Array, Backend, buffers, threads
 from minidl_kernels.cuda.runtime.launch import uses_tf32
-from minidl_kernels.lab.ladder import Rung, of_backend, on_host
+from minidl_kernels.lab import failures
 from minidl_kernels.lab.problem import Arrays, Problem
+from minidl_kernels.lab.rung import Rung, of_backend, on_host
 
 TOLERANCE, TF32_TOLERANCE = 1e-4, 1e-3  # relative to the reference in float64
 MIN_RUNS = 3
@@ -54,6 +56,21 @@ def scratch_bytes(call: Callable[[], Any]) -> int | None:
     finally:
         tracemalloc.stop()
     return peak - kept if isinstance(result, np.ndarray) and kept >= result.nbytes else None
+
+
+@contextmanager
+def bound_threads() -> Iterator[None]:
+    """Hold Numba, and every BLAS and OpenMP library that is loaded by now, to minidl's count."""
+    import numba
+    from threadpoolctl import threadpool_limits
+
+    previous = numba.get_num_threads()
+    numba.set_num_threads(min(threads.count(), numba.config.NUMBA_NUM_THREADS))
+    try:
+        with threadpool_limits(threads.count()):
+            yield
+    finally:
+        numba.set_num_threads(previous)
 
 
 def times_of(call: Callable[[], Any], backend: Backend, seconds: float) -> list[float]:
@@ -109,13 +126,16 @@ def measure(
     if (call := rung(problem, arrays).get(pass_name)) is None:
         return None
     outputs = []
-    first = backend.seconds(lambda: outputs.append(call()))
+    with bound_threads():
+        first = backend.seconds(lambda: outputs.append(call()))
     error = checked_error(outputs.pop(), trials[0].expected, backend)
-    scratch, times = scratch_bytes(call), times_of(call, backend, seconds)
+    with bound_threads():  # anew, since the first call may have loaded a library
+        scratch, times = scratch_bytes(call), times_of(call, backend, seconds)
     # New values in the same arrays expose a kernel that keeps an answer, or its packed weights.
     for array, values in zip(arrays, trials[1].arrays):
         backend.overwrite(array, values)
-    again = rung(problem, arrays)[pass_name]()
+    with bound_threads():
+        again = rung(problem, arrays)[pass_name]()
     checked_error(again, trials[1].expected, backend, ", once its inputs changed")
     low, median, high = map(float, np.percentile(times, [25, 50, 75]))
     timing = max(first - median, 0), median, (high - low) / median, len(times)
@@ -126,6 +146,7 @@ def measure_rungs(
     problem: Problem, pass_name: str, rungs: dict[str, Rung], backend: Backend, seconds: float
 ) -> Iterator[Result]:
     """Each rung's result for one pass."""
+    pass_name = problem.kernel_for(pass_name)
     trials = [random_trial(problem, pass_name, seed) for seed in (0, 1)]
     for name, rung in rungs.items():
         try:
@@ -133,7 +154,8 @@ def measure_rungs(
                 yield result
         except WrongAnswer as error:
             yield Result(name, "wrong", str(error))
-        except NotImplementedError as error:
-            yield Result(name, "unsupported", str(error))
         except Exception as error:  # a user's kernel can raise anything
-            yield Result(name, "failed", f"{type(error).__name__}: {error}".splitlines()[0])
+            if failures.is_refusal(error):
+                yield Result(name, "unsupported", str(error))
+            else:
+                yield Result(name, "failed", failures.in_full(error))

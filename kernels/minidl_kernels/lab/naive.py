@@ -1,6 +1,9 @@
-"""Convolution as its definition reads: seven loops, and one multiply-add at a time."""
+"""Layers as their definitions read, one multiply-add at a time: a convolution is seven loops."""
 
 from typing import NamedTuple
+
+import numba
+import numpy as np
 
 from minidl_kernels import Array, Shape, Window, buffers, threads
 from minidl_kernels.cpu.jit import Pointer, Static, kernel, share
@@ -96,3 +99,15 @@ def input_grad(grad: Array, w: Array, x_shape: Shape, window: Window, groups: in
 def weight_grad(grad: Array, x: Array, window: Window, groups: int) -> Array:
     dw = buffers.empty((*window.size, x.shape[3] // groups, grad.shape[3]), x.dtype)
     return _run(WEIGHT_GRAD, x, dw, grad, window, groups)
+
+
+@numba.njit(parallel=True, cache=True)
+def matmul(a: Array, b: Array) -> Array:
+    c = np.empty((a.shape[0], b.shape[1]), a.dtype)
+    for i in numba.prange(a.shape[0]):
+        for j in range(b.shape[1]):
+            total = np.float32(0)
+            for k in range(a.shape[1]):
+                total += a[i, k] * b[k, j]
+            c[i, j] = total
+    return c

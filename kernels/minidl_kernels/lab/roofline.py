@@ -1,16 +1,12 @@
-"""The two limits on any kernel, arithmetic and memory, and a plot of results beneath them."""
+"""The two limits on any kernel, arithmetic and memory."""
 
 from collections.abc import Callable
-from itertools import cycle
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidl_kernels import Array, Backend, buffers
 from minidl_kernels.lab.measure import times_of
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 STREAM_FLOATS = 1 << 25  # 128 MB, more than a cache holds
 
@@ -45,26 +41,3 @@ def measure_limits(backend: Backend, seconds: float) -> Limits:
     limits = Limits(gflops, bandwidth(backend.full((STREAM_FLOATS,), 1, np.float32)))
     buffers.release()
     return limits
-
-
-def plot(figure: "Figure", rows: list[dict[str, Any]], limits: Limits) -> None:
-    """Each timed row at its operations per byte and its speed, under the limits' roof."""
-    passes, rungs = (list(dict.fromkeys(row[key] for row in rows)) for key in ("pass", "rung"))
-    panels = figure.subplots(1, len(passes), sharey=True, squeeze=False)[0]
-    ridge = limits.gflops / limits.gigabytes_per_second
-    spanned = [ridge, *(row["flops"] / row["bytes"] for row in rows)]
-    intensities = np.array([min(spanned) / 3, ridge, max(spanned) * 3])
-    roof = np.minimum(intensities * limits.gigabytes_per_second, limits.gflops)
-    label = f"{limits.gigabytes_per_second:.0f} GB/s, {limits.gflops:.0f} GFLOP/s"
-    for axes, pass_name in zip(panels, passes):
-        axes.loglog(intensities, roof, color="black", label=label)
-        for rung, marker in zip(rungs, cycle("vsDo^xP*")):
-            timed = [
-                r for r in rows if (r["pass"], r["rung"], r["status"]) == (pass_name, rung, "ok")
-            ]
-            points = [r["flops"] / r["bytes"] for r in timed], [r["gflops"] for r in timed]
-            axes.plot(*points, marker, alpha=0.8, label=rung.replace("$", r"\$"))
-        axes.set(title=pass_name, xlabel="operations per byte")
-        axes.grid(color="#e2e8f0")
-    panels[0].set_ylabel("GFLOP/s, as a direct convolution")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
