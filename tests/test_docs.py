@@ -25,6 +25,7 @@ from safetensors.numpy import save_file
 import minidl as md
 from minidl import cli
 from minidl.models.pretrained import WEIGHTS
+from minidl.models.registry import READY_MADE
 from minidl_kernels import get_backend
 from minidl_kernels.lab import measure
 from tests import api_page
@@ -71,8 +72,10 @@ def commands(block):
 def shortened(arguments):
     """The same command with less work in it: the last of two equal options counts."""
     if arguments[0] == "bench":
-        shape = "32x32x3" if set(arguments) & {"lenet", "small_cnn", "resnet18"} else "12x12x16"
-        return [*arguments, "--batch", "1", "--input", shape, "--milliseconds", "0"]
+        shape = "32x32x3" if set(arguments) & set(READY_MADE) else "12x12x16"
+        size = ["--dense", "16x16"] if "--dense" in arguments else ["--input", shape]
+        size = [] if "model.safetensors" in arguments else size
+        return [*arguments, "--batch", "1", *size, "--milliseconds", "0"]
     return [*arguments, "--epochs", "1"] if arguments[0] in ("train", "demo") else arguments
 
 
