@@ -74,6 +74,20 @@ class Residual:
     shortcut: "Layers" = ()
 
 
+@dataclass(frozen=True)
+class Bypass:
+    """main(x) + x, with no activation after the sum."""
+
+    main: "Layers"
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Squeeze-and-excitation: scale each channel by what `layers` make of the channels' means."""
+
+    layers: "Layers"
+
+
 # Layers without options are named, as the activations are: batch_norm, layer_norm, flatten,
 # global_pool and global_max_pool.
 Layer = (
@@ -86,6 +100,8 @@ Layer = (
     | Dense
     | Dropout
     | Residual
+    | Bypass
+    | Gate
     | str
 )
 Layers = tuple[Layer, ...]
@@ -132,11 +148,16 @@ def output_shape(layers: Layers, shape: Shape) -> Shape:
 def walk(layers: Layers, shape: Shape) -> Iterator[tuple[Layer, Shape]]:
     """Every layer with the shape of its input; a residual block gives main, then shortcut."""
     for layer in layers:
-        if isinstance(layer, Residual):
-            yield from walk(layer.main, shape)
-            yield from walk(layer.shortcut, shape)
-        else:
-            yield layer, shape
+        match layer:
+            case Residual(main, shortcut):
+                yield from walk(main, shape)
+                yield from walk(shortcut, shape)
+            case Bypass(main):
+                yield from walk(main, shape)
+            case Gate(inner):
+                yield from walk(inner, shape[-1:])
+            case _:
+                yield layer, shape
         shape = output_shape((layer,), shape)
 
 
@@ -177,8 +198,8 @@ def fresh_weights(network: Network) -> list[Array]:
     return weights
 
 
-def normalised(filters: int, size: int, stride: int = 1) -> Layers:
-    return Conv(filters, size, stride, size // 2, bias=False), "batch_norm"
+def normalised(filters: int, size: int, stride: int = 1, groups: int = 1) -> Layers:
+    return Conv(filters, size, stride, size // 2, groups=groups, bias=False), "batch_norm"
 
 
 def basic_block(filters: int, stride: int) -> Residual:

@@ -5,8 +5,19 @@ import hashlib
 import pytest
 
 import minidl as md
-from benchmarks import breadth
-from benchmarks.networks import NETWORKS, SMALL_CNN, Conv, Pool, fresh_weights, output_shape, walk
+from benchmarks import breadth, newer_networks
+from benchmarks.networks import (
+    NETWORKS,
+    SMALL_CNN,
+    Bypass,
+    Conv,
+    Gate,
+    Pool,
+    Upsample,
+    fresh_weights,
+    output_shape,
+    walk,
+)
 
 PUBLISHED = {
     "horses": 40_165_409,
@@ -36,6 +47,9 @@ def test_a_seed_keeps_its_rows():
     """Published results name a seed. A generator that drifts would change what they mean."""
     assert hashlib.sha256(repr(draws(0)).encode()).hexdigest()[:16] == "e078ad7979b07fbb"
     assert draws(1) != draws(0)
+    newer = repr(newer_networks.drawn(0))
+    assert hashlib.sha256(newer.encode()).hexdigest()[:16] == "de28ad66d19279f4"
+    assert repr(newer_networks.drawn(1)) != newer
 
 
 def test_drawn_networks_are_classifiers_that_cover_every_option():
@@ -52,3 +66,17 @@ def test_drawn_networks_are_classifiers_that_cover_every_option():
     assert any(conv.filters % 2 for conv, _ in convs)
     assert any(isinstance(layer, Pool) and layer.stride < layer.size for layer, _ in layers)
     assert any(layer == "batch_norm" for layer, _ in layers)
+
+
+def test_drawn_newer_networks_cover_every_option():
+    drawn = [net for seed in range(4) for net, _ in newer_networks.drawn(seed)]
+    assert {output_shape(net.layers, net.input_shape) for net in drawn} == {(breadth.CLASSES,)}
+    assert {Bypass, Gate, Upsample} <= {type(layer) for net in drawn for layer in net.layers}
+    layers = [pair for net in drawn for pair in walk(net.layers, net.input_shape)]
+    assert {*newer_networks.ACTIVATIONS, "layer_norm"} <= {layer for layer, _ in layers}
+    convs = [(layer, shape[-1]) for layer, shape in layers if isinstance(layer, Conv)]
+    depthwise = {(conv.size, conv.stride) for conv, channels in convs if conv.groups == channels}
+    assert depthwise == {(size, stride) for size in (3, 5, 7) for stride in (1, 2)}
+    grouped = [(conv.groups, n // conv.groups) for conv, n in convs if 1 < conv.groups < n]
+    assert [(min(counts), max(counts)) for counts in zip(*grouped)] == [(4, 16), (4, 16)]
+    assert any(conv.filters % 2 for conv, _ in convs)
