@@ -1,4 +1,4 @@
-"""Time minidl beside PyTorch and Keras, each in its own process, in turns."""
+"""Time minidl beside other frameworks and runtimes, each in its own process, in turns."""
 
 import argparse
 import os
@@ -11,16 +11,19 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks import processes, results, sections
+from benchmarks import conditions, processes, results, sections
 from benchmarks.contenders import AVX2_ONLY, CONTENDERS
 from benchmarks.race import Arena
 from benchmarks.tasks import Settings
 
 SECTIONS = {
     "training": sections.training,
+    "training-newer": sections.training_newer,
     "inference-32": partial(sections.inference, 32),
     "inference-1": partial(sections.inference, 1),
+    "inference-newer": sections.inference_newer,
     "networks": sections.drawn_networks,
+    "networks-newer": sections.drawn_newer_networks,
     "layers": sections.drawn_layers,
     "elementwise": sections.elementwise,
     "ops": sections.ops,
@@ -28,15 +31,17 @@ SECTIONS = {
     "epochs": sections.epochs,
     "command": processes.command,
     "loading": sections.loading,
-    "by-hand": sections.by_hand,
+    "by-hand": conditions.by_hand,
     "threads": sections.threads,
+    "workqueue": conditions.workqueue,
+    "busy": conditions.busy,
     "cold-start": processes.cold_start,
     "warm-start": processes.warm_start,
     "demo": processes.demo,
     "memory": processes.peak_memory,
     "growth": processes.growth,
 }
-SEEDED = ("networks", "layers", "elementwise", "tiny", "epochs")
+SEEDED = ("networks", "networks-newer", "layers", "elementwise", "tiny", "epochs")
 ON_GPU = ("training", "inference-32", "inference-1", "networks")
 
 

@@ -1,14 +1,17 @@
 """Real batches for the benchmark, from the tutorials' data sets."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from benchmarks.networks import Array, Shape
 from minidl import data
 
 SUBFOLDERS = {"horses": "horse-or-human", "cards": "", "flowers": "flower_photos"}
+CAMERA = 4032, 3024  # a phone's 12 megapixels
 
 
 def folder(name: str) -> Path:
@@ -51,3 +54,21 @@ def batches(network: str, shape: Shape, size: int) -> list[tuple[Array, Any]]:
     count = 1 if size > 10_000 else min(max(64 // size, 2), 8)
     x, y = examples(network, shape, count * size)
     return list(zip(np.split(x, count), np.split(y, count)))
+
+
+def write_large_photos(root: Path, count: int = 64) -> list[Path]:
+    """JPEGs of a camera's size, in two classes. Each is a mosaic of flower photos, unscaled.
+
+    Enlarging one photo would leave no detail, and a file that decodes far faster than a camera's.
+    """
+    rng, (width, height) = np.random.default_rng(0), (310, 213)
+    photos = [Image.open(path).convert("RGB") for path in data.image_files(folder("flowers"))[::3]]
+    tiles = [photo.crop((0, 0, width, height)) for photo in photos]
+    files = [root / f"class {n % 2}" / f"{n}.jpg" for n in range(count)]
+    for file in files:
+        mosaic = Image.new("RGB", CAMERA)
+        for left, top in product(range(0, CAMERA[0], width), range(0, CAMERA[1], height)):
+            mosaic.paste(tiles[rng.integers(len(tiles))], (left, top))
+        file.parent.mkdir(exist_ok=True)
+        mosaic.save(file, quality=90)
+    return files

@@ -175,24 +175,28 @@ def multiply_adds(layers: Layers, shape: Shape) -> int:
     return total
 
 
-def fresh_weights(network: Network) -> list[Array]:
-    """Glorot-uniform weights and zero biases, in the order of `walk` and in minidl's layout."""
+def fresh_weights(network: Network, he: bool = False) -> list[Array]:
+    """Glorot-uniform weights and zero biases, in the order of `walk` and in minidl's layout.
+
+    Glorot's rule lets a signal die out in depthwise layers, so networks of them ask for He's.
+    """
     rng = np.random.default_rng(0)
 
-    def glorot(*shape: int) -> Array:
-        limit = math.sqrt(6 / (math.prod(shape[:-2]) * sum(shape[-2:])))
+    def uniform(*shape: int) -> Array:
+        fans = shape[-2] if he else sum(shape[-2:])
+        limit = math.sqrt(6 / (math.prod(shape[:-2]) * fans))
         return (rng.random(shape, np.float32) - 0.5) * (2 * limit)
 
     weights = []
     for layer, shape in walk(network.layers, network.input_shape):
         match layer:
             case Conv(filters, size, groups=groups, bias=bias):
-                weights.append(glorot(size, size, shape[-1] // groups, filters))
+                weights.append(uniform(size, size, shape[-1] // groups, filters))
                 weights += [np.zeros(filters, np.float32)] * bias
             case Dense(units):
-                weights += [glorot(shape[-1], units), np.zeros(units, np.float32)]
+                weights += [uniform(shape[-1], units), np.zeros(units, np.float32)]
             case ConvTranspose(filters, size):
-                weights += [glorot(size, size, filters, shape[-1]), np.zeros(filters, np.float32)]
+                weights += [uniform(size, size, filters, shape[-1]), np.zeros(filters, np.float32)]
             case "batch_norm" | "layer_norm" | GroupNorm():
                 weights += [np.ones(shape[-1], np.float32), np.zeros(shape[-1], np.float32)]
     return weights

@@ -3,11 +3,13 @@
 As in breadth.py, the draws know nothing of minidl's kernels. Change them only to widen them.
 """
 
+from collections.abc import Iterator
 from random import Random
 
 from benchmarks.breadth import CLASSES, fits
 from benchmarks.networks import (
     NETWORKS,
+    Array,
     Bypass,
     Conv,
     Dense,
@@ -17,6 +19,7 @@ from benchmarks.networks import (
     Pool,
     Residual,
     Upsample,
+    fresh_weights,
     normalised,
     output_shape,
     walk,
@@ -91,6 +94,29 @@ NEWER = {
     "efficientnet_b0": for_imagenet(mobile(EFFICIENTNET_B0, "silu", gated=True)),
 }
 IMAGENET = {"resnet18": for_imagenet(NETWORKS["resnet18"].layers[:-2]), **NEWER}
+
+
+def norm_settings(layers: Layers) -> Iterator[tuple[float, float]]:
+    """The scale and the shift of each normalisation, in the order of `walk`."""
+    for layer in layers:
+        if isinstance(layer, Residual | Bypass):
+            *inner, _ = norm_settings(layer.main)
+            yield from (*inner, (0.2, 0.0), *norm_settings(getattr(layer, "shortcut", ())))
+        elif layer in ("batch_norm", "layer_norm"):
+            yield 1.0, 1.5
+
+
+def stable_weights(network: Network) -> list[Array]:
+    """Weights from which a deep network does not multiply rounding errors, so it can be checked.
+
+    With scales of 1 and shifts of 0, PyTorch's two layouts give MobileNetV2 updates 18% apart. So
+    residual branches start small, and most values lie clear of the activations' corners.
+    """
+    weights = fresh_weights(network, he=True)
+    scales = [n for n, weight in enumerate(weights) if (weight == 1).all()]
+    for n, (scale, shift) in zip(scales, norm_settings(network.layers), strict=True):
+        weights[n][:], weights[n + 1][:] = scale, shift
+    return weights
 
 
 def draw_block(rng: Random, inputs: int, activation: str) -> Layers:

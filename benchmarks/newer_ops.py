@@ -36,10 +36,12 @@ TENSOR_OPS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "product of split(a, 2, -1)": lambda f, a, b: operator.mul(*f.split(a, 2, -1)),
     "mae(a, b)": lambda f, a, b: f.mae(a, b),
 }
+CROSS_ENTROPY = "cross_entropy(a, labels)"
 
 
 def expression(name: str) -> Callable[[Any, Any, Any], Any]:
-    return chain if name == "chain" else (EXPRESSIONS | TENSOR_OPS)[name]
+    others = {"chain": chain, CROSS_ENTROPY: lambda f, a, labels: f.cross_entropy(a, labels)}
+    return (EXPRESSIONS | TENSOR_OPS | others)[name]
 
 
 def drawn(seed: int) -> list[tuple[Network, int]]:

@@ -15,14 +15,15 @@ import numpy as np
 from benchmarks import inputs
 from benchmarks.contenders import CONTENDERS, untuned_environment
 from benchmarks.networks import NETWORKS, SMALL_CNN, fresh_weights
+from benchmarks.newer_networks import NEWER
 from benchmarks.race import LEAST_TURNS, Arena, Row, each, on_disk
-from benchmarks.sections import Rows, fastest_peers, on_batches
-from benchmarks.tasks import Task
+from benchmarks.sections import Rows, captured_only, fastest_peers, newer_task, on_batches
+from benchmarks.tasks import WARM_UP, Task
 
 
 def as_installed(arena: Arena) -> list[str]:
     """Tuning spends memory to speed up later steps, so peers are leanest and start best without."""
-    return [name for name in arena.contenders if not CONTENDERS[name].tuned]
+    return [name for name in captured_only(arena).contenders if not CONTENDERS[name].tuned]
 
 
 def to_first_step(arena: Arena, task: Task, name: str, **environment: str) -> float:
@@ -109,19 +110,22 @@ def command(arena: Arena, seed: int) -> Rows:
 
 
 def peak_memory(arena: Arena, seed: int) -> Rows:
-    def measure(name: str) -> Row:
+    def measure(make: Callable[[], Task], name: str) -> Row:
         def peak(contender: str) -> float:
             with closing(arena.start(contender)) as worker:
                 worker.ask("prepare", path, False)
-                worker.ask("run", 2)  # the second step runs beside the optimizer's state
+                # The second step runs beside the optimizer's state, a replay in its own buffers.
+                worker.ask("run", 2 + WARM_UP * CONTENDERS[contender].captured)
                 return float(worker.ask("memory", "VmHWM")) / 1e6
 
-        task = on_batches("train", "horses", 128)
+        task = make()
         arena.close()  # to make room
         with on_disk(replace(task, batches=task.batches[:1])) as path:
             return Row(name, "MB").repeat(as_installed(arena), peak, 1)
 
-    yield "horses, batch 128", measure
+    yield "horses, batch 128", partial(measure, partial(on_batches, "train", "horses", 128))
+    for name, network in NEWER.items():
+        yield f"{name}, batch 16", partial(measure, partial(newer_task, "train", network, 16))
 
 
 def growth(arena: Arena, seed: int) -> Rows:

@@ -20,7 +20,6 @@ from benchmarks.worker import Worker, sample
 LEAST_TURNS = 3
 MOST_TRAINING_STEPS = 12  # in a turn: longer runs kill units, and their zeros can be skipped
 SETTLE = 0.2  # seconds before a row's turns, for BLAS's threads, which spin after the check
-PAUSE = 0.02  # seconds before a turn, in which the last contender's threads stop spinning
 
 # Relative errors allowed between contenders.
 VALUE_TOLERANCE = 1e-3
@@ -135,7 +134,10 @@ class Arena:
             self.workers.popitem()[1].close()
 
     def entrants(self, kind: str) -> list[str]:
-        return [name for name in self.contenders if kind == "infer" or not CONTENDERS[name].frozen]
+        names = [name for name in self.contenders if kind == "infer" or not CONTENDERS[name].frozen]
+        # On the CPU, only a training step is wrapped in `md.capture` by the benchmark.
+        differs = kind == "train" or self.settings.device != "cpu"
+        return [name for name in names if name != "minidl-plain" or differs]
 
     def prepare(self, row: Row, names: list[str], task: Task) -> dict[str, list[np.ndarray]]:
         """Build the task everywhere and take its first step, which also compiles and warms up."""
@@ -164,8 +166,9 @@ class Arena:
 
     def take_turns(self, row: Row, workers: dict[str, Worker], most_steps: int) -> None:
         def turn(name: str) -> float:
-            time.sleep(PAUSE)
-            return float(workers[name].ask("turn", steps))
+            seconds = float(workers[name].ask("turn", steps))
+            workers[name].ask("fall_quiet")
+            return seconds
 
         time.sleep(SETTLE)
         names, steps, deadline = list(workers), 1, time.monotonic() + self.budget

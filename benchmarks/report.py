@@ -15,9 +15,12 @@ HELD_OUT = 4711  # the seed that was not seen during tuning, and so gives the he
 
 TITLES = {
     "training": "Training step",
+    "training-newer": "Training step, newer networks",
     "inference-32": "Inference, batch 32",
     "inference-1": "Inference, batch 1",
+    "inference-newer": "Inference, newer networks",
     "networks": "Drawn networks",
+    "networks-newer": "Drawn newer networks",
     "layers": "Drawn layers",
     "elementwise": "Elementwise ops and reductions",
     "ops": "Newer ops, small and large",
@@ -27,14 +30,20 @@ TITLES = {
     "loading": "Loading a folder",
     "by-hand": "Hand-written loop against fit",
     "threads": "One thread and two",
+    "workqueue": "Without OpenMP, against with it",
+    "busy": "With one core busy, against idle",
     "cold-start": "Start-up, cold kernel cache",
     "warm-start": "Start-up, warm kernel cache",
     "demo": "Compiling for the demo",
     "memory": "Peak memory",
     "growth": "Memory over 1,000 steps",
 }
-NOT_IN_HEADLINE = ("by-hand", "threads", "demo", "growth")  # these compare minidl with itself
-IN_README = ("training", "inference-32", "inference-1", "networks", "memory")
+# These compare minidl with itself.
+NOT_IN_HEADLINE = ("by-hand", "threads", "workqueue", "busy", "demo", "growth")
+IN_README = (
+    *("training", "training-newer", "inference-32", "inference-1", "inference-newer"),
+    *("networks", "networks-newer", "memory"),
+)
 
 
 class Line(NamedTuple):
@@ -139,6 +148,16 @@ def section_table(records: list[Record]) -> str:
     return table([f"In {records[0]['unit']}", *names, "Ratio"], map(cells, records))
 
 
+def uncaptured(records: list[Record]) -> list[Record]:
+    """The rows that `minidl-plain` took part in, with it in minidl's place."""
+
+    def swapped(entries: dict[str, Any]) -> dict[str, Any]:
+        return {name.removesuffix("-plain"): x for name, x in entries.items() if name != "minidl"}
+
+    rows = [r for r in records if "minidl-plain" in r["values"] | r["failed"]]
+    return [r | {key: swapped(r[key]) for key in ("values", "failed")} for r in rows]
+
+
 def every_row(results: dict[str, Any]) -> str:
     summary, tables = [], []
     for records in grouped(results):
@@ -148,6 +167,8 @@ def every_row(results: dict[str, Any]) -> str:
             summary.append([name, *map(times, found)])
         elif failed(records):
             summary.append([name, FAILED, ""])
+        if found := mean_and_worst(uncaptured(records)):
+            summary.append([f"{name}, without capture", *map(times, found)])
     return "\n\n".join([table(["Section", "Geometric mean", "Worst row"], summary), *tables])
 
 

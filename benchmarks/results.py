@@ -14,6 +14,8 @@ from benchmarks.contenders import CONTENDERS, PEERS
 Record = dict[str, Any]  # a Row, with the section and settings that it was measured under
 EAGER = [name for name in PEERS if not CONTENDERS[name].captured]
 GROUP = ("section", "seed", "device", "threads", "avx2")
+# Where minidl runs against itself: the usual way, and the way that is measured against it.
+PAIRS = (("through fit", "by hand"), ("omp", "workqueue"), ("idle", "busy"))
 
 
 def this_machine() -> dict[str, Any]:
@@ -56,8 +58,9 @@ def ratio(record: Record, peers: Sequence[str] = PEERS) -> float | None:
     """The best peer's value over minidl's: above 1, minidl is ahead."""
     values = record["values"]
     theirs = [values[name] for name in values if name in peers]
-    if "by hand" in values and "through fit" in values:
-        return float(values["through fit"] / values["by hand"])
+    for usual, other in PAIRS:
+        if usual in values and other in values:
+            return float(values[usual] / values[other])
     return min(theirs) / values["minidl"] if theirs and "minidl" in values else None
 
 

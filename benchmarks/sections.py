@@ -1,14 +1,16 @@
 """Sections that time steps. Each lists its rows by name, with a function that measures the row."""
 
 import math
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks import breadth, inputs, newer_ops
+from benchmarks import breadth, inputs, newer_networks, newer_ops
 from benchmarks.contenders import CONTENDERS
 from benchmarks.networks import (
     NETWORKS,
@@ -25,8 +27,9 @@ from benchmarks.networks import (
     Upsample,
     fresh_weights,
     output_shape,
+    walk,
 )
-from benchmarks.race import Arena, Row, on_disk
+from benchmarks.race import Arena, Row
 from benchmarks.tasks import Task
 
 Rows = Iterator[tuple[str, Callable[[str], Row]]]
@@ -44,6 +47,11 @@ def on_arrays(kind: str, name: str, batch: int, steps: int, network: Network | N
     return Task(kind, network, fresh_weights(network), [pair], batch_size=batch)
 
 
+def newer_task(kind: str, network: Network, batch: int) -> Task:
+    batches = inputs.batches("flowers", network.input_shape, batch)
+    return Task(kind, network, newer_networks.stable_weights(network), batches)
+
+
 def racing(arena: Arena, make: Callable[..., Task], *arguments: object) -> Callable[[str], Row]:
     """A row's function. Its task is made only if the row is chosen."""
 
@@ -56,9 +64,9 @@ def racing(arena: Arena, make: Callable[..., Task], *arguments: object) -> Calla
     return measure
 
 
-def fastest_peers(arena: Arena) -> list[str]:
+def fastest_peers(arena: Arena, kind: str = "train") -> list[str]:
     """minidl and the tuned peers, for rows too long to run on every contender."""
-    return [name for name in arena.entrants("train") if name == "minidl" or CONTENDERS[name].tuned]
+    return [name for name in arena.entrants(kind) if name == "minidl" or CONTENDERS[name].tuned]
 
 
 def training(arena: Arena, seed: int) -> Rows:
@@ -71,24 +79,25 @@ def inference(batch: int, arena: Arena, seed: int) -> Rows:
         yield f"{name}, batch {batch}", racing(arena, on_batches, "infer", name, batch)
 
 
-def by_hand(arena: Arena, seed: int) -> Rows:
-    """An epoch of a hand-written forward and loop, beside Sequential through fit."""
+def captured_only(arena: Arena) -> Arena:
+    """Without `minidl-plain`, which the CPU runs on the tutorials alone. It shares the workers."""
+    if arena.settings.device != "cpu":
+        return arena
+    return replace(arena, contenders=[name for name in arena.contenders if name != "minidl-plain"])
 
-    def measure(network: str, batch: int, steps: int, name: str) -> Row:
-        row, task = Row(name), on_arrays("fit_arrays", network, batch, steps)
-        with closing(arena.start("minidl")) as other:
-            workers = {"by hand": other, "through fit": arena.worker("minidl")}
-            for worker, kind in zip(workers.values(), ("loop_by_hand", "fit_arrays")):
-                with on_disk(replace(task, kind=kind)) as path:
-                    worker.ask("prepare", path)
-                worker.ask("first_step")
-            arena.take_turns(row, workers, most_steps=1)
-        return row
 
-    if "minidl" in arena.contenders:
-        for network, batch, steps in ("cards", 40, 4), ("flowers", 2, 8), ("faces", 40, 9):
-            name = f"{network}, {steps} steps of batch {batch}"
-            yield name, partial(measure, network, batch, steps)
+def training_newer(arena: Arena, seed: int) -> Rows:
+    tuned = replace(arena, contenders=fastest_peers(arena))
+    for name, network in newer_networks.NEWER.items():
+        yield f"{name}, batch 16", racing(tuned, newer_task, "train", network, 16)
+
+
+def inference_newer(arena: Arena, seed: int) -> Rows:
+    # More time, so that a turn at batch 1 is still several steps.
+    patient = replace(arena, contenders=fastest_peers(arena, "infer"), budget=2 * arena.budget)
+    for batch in 1, 16:
+        for name, network in newer_networks.IMAGENET.items():
+            yield f"{name}, batch {batch}", racing(patient, newer_task, "infer", network, batch)
 
 
 def threads(arena: Arena, seed: int) -> Rows:
@@ -102,16 +111,21 @@ def threads(arena: Arena, seed: int) -> Rows:
 
 
 def loading(arena: Arena, seed: int) -> Rows:
-    def task(name: str, side: int) -> Task:
-        network = Network((side, side, 3), ())
-        return Task("load_folder", network, folder=str(inputs.folder(name)), batch_size=32)
+    def race(name: str, folder: Path, side: int) -> Row:
+        task = Task("load_folder", Network((side, side, 3), ()), folder=str(folder), batch_size=32)
+        return arena.race(name, task, [n for n in fastest_peers(arena) if "torch" not in n])
 
-    def measure(folder: str, side: int, name: str) -> Row:
-        names = [n for n in fastest_peers(arena) if not n.startswith("torch")]
-        return arena.race(name, task(folder, side), names)
+    def large(name: str) -> Row:
+        with tempfile.TemporaryDirectory() as folder:
+            files = inputs.write_large_photos(Path(folder))
+            row = race(name, Path(folder), 224)
+            megabytes = sum(file.stat().st_size for file in files) / len(files) / 1e6
+        row.description = f"{len(files)} files of {megabytes:.1f} MB on average"
+        return row
 
-    yield "flowers (JPEG) at 224x224", partial(measure, "flowers", 224)
-    yield "horses (PNG) at 300x300", partial(measure, "horses", 300)
+    yield "flowers (JPEG) at 224x224", lambda name: race(name, inputs.folder("flowers"), 224)
+    yield "12-megapixel JPEGs at 224x224", large
+    yield "horses (PNG) at 300x300", lambda name: race(name, inputs.folder("horses"), 300)
 
 
 def dimensions(shape: Shape) -> str:
@@ -121,7 +135,14 @@ def dimensions(shape: Shape) -> str:
 def drawn_networks(arena: Arena, seed: int) -> Rows:
     for network, batch in breadth.networks(seed):
         name = f"batch {batch} of {dimensions(network.input_shape)}, {len(network.layers)} layers"
-        yield name, racing(arena, on_batches, "train", "flowers", batch, network)
+        yield name, racing(captured_only(arena), on_batches, "train", "flowers", batch, network)
+
+
+def drawn_newer_networks(arena: Arena, seed: int) -> Rows:
+    for network, batch in newer_networks.drawn(seed):
+        convs = sum(isinstance(x, Conv) for x, _ in walk(network.layers, network.input_shape))
+        name = f"batch {batch} of {dimensions(network.input_shape)}, {convs} convolutions"
+        yield name, racing(captured_only(arena), newer_task, "train", network, batch)
 
 
 def layer_name(layer: Layer) -> str:
@@ -177,6 +198,13 @@ def elementwise(arena: Arena, seed: int) -> Rows:
         yield name, racing(arena, expression_task, expression, shape)
 
 
+def cross_entropy_task(rows: int, classes: int) -> Task:
+    rng = np.random.default_rng(0)
+    logits, labels = rng.standard_normal((rows, classes), np.float32), rng.choice(classes, rows)
+    batch = logits, labels, np.ones((), np.float32)
+    return Task("expression", batches=[batch], expression=newer_ops.CROSS_ENTROPY)
+
+
 def ops(arena: Arena, seed: int) -> Rows:
     for batch, height, width, channels in newer_ops.SIZES:
         networks = [Network((height, width, channels), (layer,)) for layer in newer_ops.LAYERS]
@@ -185,6 +213,9 @@ def ops(arena: Arena, seed: int) -> Rows:
         for expression in newer_ops.TENSOR_OPS:
             name = f"`{expression}` on {dimensions(shape)}"
             yield name, racing(arena, expression_task, expression, shape)
+        shape = batch * height * width, channels
+        name = f"`{newer_ops.CROSS_ENTROPY}` on {dimensions(shape)}"
+        yield name, racing(arena, cross_entropy_task, *shape)
 
 
 def tiny(arena: Arena, seed: int) -> Rows:

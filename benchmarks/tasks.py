@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.networks import Array, Network
 
-WARM_UP = 3  # steps before a graph is in use. They are undone, so the checked step is a replay
+WARM_UP = 5  # steps before a graph is in use. They are undone, so the checked step is a replay
 
 
 @dataclass(frozen=True)
@@ -42,3 +42,4 @@ class Job:
     evidence: Callable[[Any], list[Any]]
     reset: Callable[[], object] = lambda: None  # untimed, before each turn
     finish: Callable[[], object] = lambda: None  # timed, after each turn: forces deferred work
+    warm_up: Callable[[], object] = lambda: None  # untimed, before the checked step

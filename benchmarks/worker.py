@@ -20,6 +20,7 @@ from benchmarks.contenders import Contender, untuned_environment
 from benchmarks.tasks import Job, Settings, Task
 
 SAMPLE = 20_000  # values of each array that contenders are compared on
+NAP = 0.02  # seconds over which a process must be idle to count as quiet
 ROOT = Path(__file__).parent.parent
 
 
@@ -51,6 +52,7 @@ class Service:
             self.job = replace(self.job, reset=lambda: None)
 
     def first_step(self) -> list[np.ndarray]:
+        self.job.warm_up()
         return [sample(values) for values in self.job.evidence(self.job.step(0))]
 
     def run(self, steps: int) -> None:
@@ -67,6 +69,14 @@ class Service:
         start = time.perf_counter()
         self.run(steps)
         return (time.perf_counter() - start) / steps
+
+    def fall_quiet(self) -> None:
+        """Wait for thread pools to stop spinning, or they would slow the next contender's turn."""
+        for _ in range(round(1 / NAP)):
+            used = time.process_time()
+            time.sleep(NAP)
+            if time.process_time() - used < NAP / 10:
+                return
 
     def memory(self, field: str) -> int:
         """Bytes of this process that are resident now (VmRSS) or were at the peak (VmHWM)."""
@@ -105,9 +115,8 @@ class Worker:
                 stdout=self.log,
                 stderr=self.log,
             )
-        captured = contender.captured and settings.device != "cpu"
         settings = replace(
-            settings, tuned=contender.tuned, frozen=contender.frozen, captured=captured
+            settings, tuned=contender.tuned, frozen=contender.frozen, captured=contender.captured
         )
         self.connection.send((contender.framework, settings))
 

@@ -35,21 +35,25 @@ class Contender:
     environment: dict[str, str] = field(default_factory=dict)
     tuned: bool = False
     frozen: bool = False  # inference only, from a graph whose weights are constants
-    captured: bool = False  # on a GPU, the step is replayed as a CUDA graph
+    captured: bool = False  # the step is recorded once, and replayed
     devices: tuple[str, ...] = ("cpu", "cuda")
 
 
 ONEDNN = KEEP_HEAP | {"TF_ENABLE_ONEDNN_OPTS": "1"}
+# Both runtimes would otherwise report their use to their makers.
+RUNTIME = KEEP_HEAP | {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
 CPU, GPU = ("cpu",), ("cuda",)
 
 CONTENDERS = {
     "minidl": Contender("minidl", captured=True),
-    "minidl-plain": Contender("minidl", devices=GPU),
+    "minidl-plain": Contender("minidl"),
     "torch": Contender("torch"),
     "torch-tuned": Contender("torch", KEEP_HEAP, tuned=True),
     "torch-frozen": Contender("torch", KEEP_HEAP, tuned=True, frozen=True, devices=CPU),
     "torch-graph": Contender("torch", KEEP_HEAP, tuned=True, captured=True, devices=GPU),
     "keras": Contender("keras", devices=CPU),
     "keras-tuned": Contender("keras", ONEDNN, tuned=True, devices=CPU),
+    "onnxruntime": Contender("onnxruntime", RUNTIME, tuned=True, frozen=True, devices=CPU),
+    "openvino": Contender("openvino", RUNTIME, tuned=True, frozen=True, devices=CPU),
 }
 PEERS = [name for name, contender in CONTENDERS.items() if contender.framework != "minidl"]

@@ -2,12 +2,15 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from benchmarks.networks import (
+    Bypass,
     Conv,
     ConvTranspose,
     Dense,
     Dropout,
+    Gate,
     GroupNorm,
     Layers,
     Pool,
@@ -38,6 +41,24 @@ class Block(nn.Module):
         if self.inplace:
             return self.main(x).add_(self.shortcut(x)).relu_()
         return torch.relu(self.main(x) + self.shortcut(x))
+
+
+class Sum(nn.Module):
+    def __init__(self, main: nn.Module, inplace: bool) -> None:
+        super().__init__()
+        self.main, self.inplace = main, inplace
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.main(x).add_(x) if self.inplace else self.main(x) + x
+
+
+class SqueezeExcitation(nn.Module):
+    def __init__(self, gate: nn.Module) -> None:
+        super().__init__()
+        self.gate = gate
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.gate(F.adaptive_avg_pool2d(x, 1).flatten(1))[:, :, None, None]
 
 
 class Flatten(nn.Module):
@@ -71,6 +92,10 @@ def sequential(layers: Layers, shape: tuple[int, ...], tuned: bool) -> nn.Sequen
             case Residual(main, shortcut):
                 branches = sequential(main, shape, tuned), sequential(shortcut, shape, tuned)
                 modules.append(Block(*branches, inplace=tuned))
+            case Bypass(main):
+                modules.append(Sum(sequential(main, shape, tuned), inplace=tuned))
+            case Gate(inner):
+                modules.append(SqueezeExcitation(sequential(inner, shape[-1:], tuned)))
             case "batch_norm":
                 modules.append(nn.BatchNorm2d(shape[-1]))
             case "relu":

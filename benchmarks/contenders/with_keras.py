@@ -13,10 +13,12 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 from benchmarks import newer_ops
 from benchmarks.networks import (
     Array,
+    Bypass,
     Conv,
     ConvTranspose,
     Dense,
     Dropout,
+    Gate,
     GroupNorm,
     Layers,
     Network,
@@ -47,6 +49,7 @@ FUNCTIONS = SimpleNamespace(
     log_softmax_along=tf.nn.log_softmax,
     split=tf.split,
     mae=lambda a, b: tf.reduce_mean(tf.abs(a - b)),
+    cross_entropy=lambda z, y: tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, z)),
 )
 
 
@@ -97,6 +100,12 @@ def apply(layers: Layers, x: Any, made: list[keras.Layer]) -> Any:
             case Residual(main, shortcut):
                 x = apply(main, x, made) + apply(shortcut, x, made)
                 made.append(kl.ReLU())
+            case Bypass(main):
+                x = apply(main, x, made) + x
+                continue
+            case Gate(inner):
+                x = x * apply(inner, kl.GlobalAveragePooling2D(keepdims=True)(x), made)
+                continue
             case "batch_norm":
                 made.append(kl.BatchNormalization(momentum=0.9, epsilon=1e-5))
             case "flatten":
@@ -206,10 +215,11 @@ def differentiate(function: Callable[..., Any], arrays: Any, variables: list[Any
 
     @tf.function(autograph=False)
     def step(inputs: list[tf.Tensor], grad: tf.Tensor) -> list[tf.Tensor]:
+        floats = [x for x in inputs if x.dtype.is_floating]
         with tf.GradientTape() as tape:
-            tape.watch(inputs)
+            tape.watch(floats)
             y = function(*inputs)
-        return [y, *(g for g in tape.gradient(y, inputs + variables, grad) if g is not None)]
+        return [y, *(g for g in tape.gradient(y, floats + variables, grad) if g is not None)]
 
     graph = step.get_concrete_function(inputs, grad)
     return Job(lambda _: graph(inputs, grad), lambda out: [x.numpy() for x in out])

@@ -1,4 +1,4 @@
-"""Every task in minidl, through its public API and with no settings but the thread count."""
+"""Every task in minidl, timed through its public API, with no settings but the thread count."""
 
 from collections.abc import Callable
 from importlib import metadata
@@ -12,10 +12,12 @@ from benchmarks import newer_ops
 from benchmarks.networks import (
     RPROP_STEPS,
     Array,
+    Bypass,
     Conv,
     ConvTranspose,
     Dense,
     Dropout,
+    Gate,
     GroupNorm,
     Layer,
     Network,
@@ -26,6 +28,7 @@ from benchmarks.networks import (
 )
 from benchmarks.tasks import WARM_UP, Job, Settings, Task
 from minidl import data, nn, optim
+from minidl.models.blocks import SqueezeExcitation
 from minidl_kernels import get_backend
 
 version = metadata.version("minidl")
@@ -40,6 +43,7 @@ FUNCTIONS = SimpleNamespace(
     **{name: getattr(md, name) for name in ("relu", "tanh", "sigmoid", "softmax")},
     **{name: getattr(md.Tensor, name) for name in ("clip", "min", "var", "std")},
     **{name: getattr(md, name) for name in ("where", "maximum", "minimum", "split", "mae")},
+    cross_entropy=md.cross_entropy,
     softmax_along=md.softmax,
     log_softmax_along=md.log_softmax,
 )
@@ -76,6 +80,10 @@ def module(layer: Layer) -> Any:
         case Residual(main, shortcut):
             side = nn.Sequential(*map(module, shortcut)) if shortcut else None
             return nn.Residual(nn.Sequential(*map(module, main)), side, activation="relu")
+        case Bypass(main):
+            return nn.Residual(nn.Sequential(*map(module, main)))
+        case Gate(inner):
+            return SqueezeExcitation(nn.Sequential(*map(module, inner)))
         case ConvTranspose(filters, size, stride, padding):
             return nn.ConvTranspose2D(filters, size, stride=stride, padding=padding)
         case Upsample(scale, mode):
@@ -145,11 +153,16 @@ def trainer(model: nn.Module, network: Network, optimizer: Any = None) -> Callab
     return step
 
 
+def overwrite(tensor: md.Tensor, values: Array) -> None:
+    """In place. After `assign`, the next replay would copy the values home, and be timed at it."""
+    tensor.backend.overwrite(tensor.writable_array(), values)
+
+
 def start_over(optimizer: Any) -> None:
     optimizer.steps = [0] * len(optimizer.steps)
     for state in optimizer.state:
         for name, tensor in state.items():
-            tensor.assign(np.full(tensor.shape, optimizer.initial_state[name], tensor.dtype))
+            overwrite(tensor, np.full(tensor.shape, optimizer.initial_state[name], tensor.dtype))
 
 
 def reader(settings: Settings) -> Callable[[md.Tensor], Any]:
@@ -159,7 +172,7 @@ def reader(settings: Settings) -> Callable[[md.Tensor], Any]:
 
 def train(task: Task, settings: Settings) -> Job:
     model, weights, read = build(task, settings), task.weights, reader(settings)
-    optimizer = optimizer_for(model, task.network)
+    optimizer, parameters = optimizer_for(model, task.network), model.parameters()
     step = trainer(model, task.network, optimizer)
     # Class numbers stay on the host, where the loss checks them.
     batches = [
@@ -168,20 +181,40 @@ def train(task: Task, settings: Settings) -> Job:
     ]
     if settings.captured:
         step = md.capture(step)
-        for _ in range(WARM_UP):
-            step(*batches[0])
-        assign(model, weights)
+
+    def reset() -> None:
+        for parameter, values in zip(parameters, weights):
+            overwrite(parameter, values)
+
+    def warm_up() -> None:
+        for i in range(WARM_UP * settings.captured):
+            step(*batches[i % len(batches)])
+        reset()
         start_over(optimizer)
-    parameters = model.parameters()
+
     return Job(
         lambda i: step(*batches[i % len(batches)]),
         lambda loss: [loss.item(), *(parameter.numpy() for parameter in parameters)],
-        lambda: assign(model, weights),
+        reset,
         lambda: [read(parameter) for parameter in parameters],
+        warm_up,
     )
 
 
 def infer(task: Task, settings: Settings) -> Job:
+    if settings.device != "cpu":
+        return infer_on_gpu(task, settings)
+    model, batches = build(task, settings).eval(), [x for x, _ in task.batches]
+
+    def step(i: int) -> Array:
+        x = batches[i % len(batches)]
+        return md.predict(model, x, batch_size=len(x)).outputs
+
+    return Job(step, lambda scores: [scores], warm_up=lambda: list(map(step, range(WARM_UP))))
+
+
+def infer_on_gpu(task: Task, settings: Settings) -> Job:
+    """Not through `md.predict`, which would add copies to and from the host that no peer makes."""
     model, read = build(task, settings).eval(), reader(settings)
     batches = [md.Tensor(x, device=settings.device) for x, _ in task.batches]
     forward = md.capture(model) if settings.captured else model
@@ -192,14 +225,12 @@ def infer(task: Task, settings: Settings) -> Job:
         read(scores)
         return scores
 
-    for _ in range(WARM_UP * settings.captured):
-        step(0)
-    return Job(step, lambda scores: [scores.numpy()])
+    return Job(step, lambda y: [y.numpy()], warm_up=lambda: list(map(step, range(WARM_UP))))
 
 
 def differentiate(function: Callable[..., Any], arrays: Any, parameters: list[md.Tensor]) -> Job:
     """Time `function` on all arrays but the last, and its gradients given the last."""
-    inputs = [md.Tensor(array, requires_grad=True) for array in arrays[:-1]]
+    inputs = [md.Tensor(array, requires_grad=array.dtype.kind == "f") for array in arrays[:-1]]
     grad, leaves = md.Tensor(arrays[-1]), inputs + parameters
 
     def step(_: int) -> list[Array]:

@@ -43,6 +43,7 @@ FUNCTIONS = SimpleNamespace(
     log_softmax_along=torch.log_softmax,
     split=torch.chunk,
     mae=F.l1_loss,
+    cross_entropy=F.cross_entropy,
 )
 
 
@@ -170,6 +171,10 @@ def infer(task: Task, settings: Settings) -> Job:
     batches = [tensor(x, settings) for x, _ in task.batches]
     if settings.tuned:
         fold_batch_norm(model)
+        # Not in training, where these would copy their input for the gradient, and lose by it.
+        for module in model.modules():
+            if hasattr(module, "inplace"):
+                module.inplace = True
     if settings.frozen:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             model = torch.jit.optimize_for_inference(torch.jit.script(model))
@@ -201,7 +206,7 @@ def layer(task: Task, settings: Settings) -> Job:
 def expression(task: Task, settings: Settings) -> Job:
     function = newer_ops.expression(task.expression)
     a, b, grad = (tensor(array, settings) for array in task.batches[0])
-    a.requires_grad_(), b.requires_grad_()
+    a.requires_grad_(), b.requires_grad_(b.is_floating_point())
 
     def step(_: int) -> list[Tensor]:
         y = function(FUNCTIONS, a, b)

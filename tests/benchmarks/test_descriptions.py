@@ -1,11 +1,14 @@
 """The benchmark's networks are the tutorials', and its generator is fixed and broad."""
 
 import hashlib
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import minidl as md
 from benchmarks import breadth, newer_networks
+from benchmarks.contenders import with_minidl
 from benchmarks.networks import (
     NETWORKS,
     SMALL_CNN,
@@ -18,6 +21,7 @@ from benchmarks.networks import (
     output_shape,
     walk,
 )
+from benchmarks.tasks import Settings, Task
 
 PUBLISHED = {
     "horses": 40_165_409,
@@ -37,6 +41,20 @@ def test_parameter_counts_are_the_tutorials(name):
 def test_the_peers_train_the_network_that_the_command_builds():
     ours = md.models.small_cnn(5, input_shape=SMALL_CNN.input_shape).parameters()
     assert [weight.shape for weight in fresh_weights(SMALL_CNN)] == [p.shape for p in ours]
+
+
+@pytest.mark.parametrize("name", newer_networks.IMAGENET)
+def test_the_imagenet_networks_are_the_ones_that_users_get(name):
+    network = replace(newer_networks.IMAGENET[name], input_shape=(32, 32, 3))
+    task = Task("infer", network, newer_networks.stable_weights(network))
+    ready_made = getattr(md.models, name)(input_shape=network.input_shape)
+    models = [with_minidl.build(task, Settings(1), model) for model in (None, ready_made)]
+    ours, theirs = ([type(m) for m in model.modules() if not m.child_names()] for model in models)
+    assert ours == theirs
+    x = np.random.default_rng(0).random((2, *network.input_shape), np.float32)
+    ours, theirs = (md.predict(model, x).outputs for model in models)
+    np.testing.assert_array_equal(ours, theirs)
+    assert np.linalg.norm(ours[0] - ours[1]) > 3e-3 * np.linalg.norm(ours[0])  # the check sees x
 
 
 def draws(seed):

@@ -10,17 +10,21 @@ import numpy as np
 import pytest
 
 from benchmarks.__main__ import main
-from benchmarks.contenders import with_minidl
+from benchmarks.conditions import Crowded, compare
+from benchmarks.contenders import CONTENDERS, with_minidl
 from benchmarks.networks import Conv, Dense, Dropout, Network, Pool, basic_block, fresh_weights
-from benchmarks.race import LEAST_TURNS, Arena, disagreement, hopeless
+from benchmarks.newer_networks import gate, inverted_residual
+from benchmarks.race import LEAST_TURNS, Arena, disagreement, hopeless, on_disk
+from benchmarks.results import ratio
 from benchmarks.tasks import Settings, Task
-from benchmarks.worker import sample
+from benchmarks.worker import Service, sample
 from tests.conftest import require
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
 
 LAYERS = (
     *(Conv(8, 3, padding=1), "relu", Pool("max", 3, 2, 1), basic_block(16, 2)),
+    *inverted_residual(16, 16, 2, 3, 1, "silu", gate(32, 4, "relu6")),
     *(Conv(16, 2, groups=16), "tanh", "flatten", Dropout(0.5), Dense(3)),
 )
 NETWORK = Network((11, 11, 2), LAYERS, optimizer="momentum", lr=0.1)
@@ -36,14 +40,15 @@ def evidence(task):
     return [sample(values) for values in job.evidence(job.step(0))]
 
 
-@pytest.mark.parametrize("peer", ["torch-tuned", "torch-frozen", "keras-tuned"])
+@pytest.mark.parametrize(
+    "peer", ["torch-tuned", "torch-frozen", "keras-tuned", "onnxruntime", "openvino"]
+)
 def test_every_framework_builds_the_same_network(peer):
-    if peer.startswith("torch"):
-        require(find_spec("torch"), "PyTorch")
-    elif not find_spec("keras"):
-        pytest.skip("Keras is not installed")
+    require(find_spec("torch"), "PyTorch")
+    if not find_spec(CONTENDERS[peer].framework):
+        pytest.skip(f"{peer} is not installed")
     with closing(Arena(["minidl", peer], Settings(1), {}, budget=0)) as arena:
-        for kind in ["infer"] if peer == "torch-frozen" else ["train", "infer"]:
+        for kind in ["infer"] if CONTENDERS[peer].frozen else ["train", "infer"]:
             row = arena.race(kind, task_for(NETWORK, kind))
             assert not row.failed
             assert row.errors["minidl"] < 1e-3
@@ -68,6 +73,35 @@ def test_reset_restores_the_fresh_weights():
     first, second = job.step(0).item(), job.step(0).item()
     job.reset()
     assert second != first == job.step(0).item()
+
+
+@pytest.mark.accel
+@pytest.mark.parametrize("device", ["cuda"])
+def test_the_checked_step_and_the_turns_are_replays(cuda, monkeypatch, device):
+    monkeypatch.setattr("minidl.set_threads", lambda count: None)  # it would outlast the test
+    service = Service("minidl", Settings(1, device, captured=True))
+    network = Network((6,), (Dense(4), "tanh", Dense(3)), optimizer="adam")
+    with on_disk(task_for(network)) as path:
+        service.prepare(path)
+    service.job.warm_up()
+    called = set()
+    sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_qualname))
+    try:
+        service.job.evidence(service.job.step(0))
+        service.turn(2), service.turn(2)
+    finally:
+        sys.setprofile(None)
+    assert "Service.run" in called
+    assert "trainer.<locals>.step" not in called
+
+
+def test_a_crowded_worker_is_timed_against_an_idle_one():
+    with closing(Arena(["minidl"], Settings(1), {}, budget=0)) as arena:
+        task = task_for(Network((6,), (Dense(3),)), "infer")
+        with closing(Crowded(CONTENDERS["minidl"], arena.settings, {})) as crowded:
+            sides = {"idle": (arena.worker("minidl"), task), "busy": (crowded, task)}
+            row = compare(arena, "predict", sides)
+    assert ratio(vars(row)) == row.values["idle"] / row.values["busy"]
 
 
 def test_only_a_slow_and_costly_peer_is_cut_short():

@@ -62,6 +62,12 @@ def test_ratios_are_against_the_fastest_peer_and_losses_are_shown(tmp_path):
         assert "Some CPU" in text
 
 
+def test_a_loop_without_capture_has_its_own_mean_and_is_no_peer(tmp_path):
+    *_, rows = written(tmp_path, record("a", minidl=2, torch=6, **{"minidl-plain": 3}))
+    assert "| Training step | 3.00x | 3.00x |" in rows
+    assert "| Training step, without capture | 2.00x | 2.00x |" in rows
+
+
 def test_the_headline_takes_the_held_out_seed_and_shows_the_others(tmp_path):
     peers = {0: 4, report.HELD_OUT: 2, 1: 0.5}
     rows = (record("a", seed=seed, minidl=1, torch=time) for seed, time in peers.items())
