@@ -63,7 +63,8 @@ def write_large_photos(root: Path, count: int = 64) -> list[Path]:
     """
     rng, (width, height) = np.random.default_rng(0), (310, 213)
     photos = [Image.open(path).convert("RGB") for path in data.image_files(folder("flowers"))[::3]]
-    tiles = [photo.crop((0, 0, width, height)) for photo in photos]
+    large = [photo for photo in photos if photo.width >= width and photo.height >= height]
+    tiles = [photo.crop((0, 0, width, height)) for photo in large]
     files = [root / f"class {n % 2}" / f"{n}.jpg" for n in range(count)]
     for file in files:
         mosaic = Image.new("RGB", CAMERA)
