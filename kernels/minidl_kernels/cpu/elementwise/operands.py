@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 from minidl_kernels.cpu.elementwise.layout import contiguous
 from minidl_kernels.cpu.graph import constant
 from minidl_kernels.cpu.jit.formulas import emit_program
-from minidl_kernels.cpu.jit.llvm import Value, VectorBuilder
+from minidl_kernels.cpu.jit.llvm import I64, Value, VectorBuilder
 from minidl_kernels.cpu.jit.simd import INT, vector_codegen
 from minidl_kernels.interface import Array
 
@@ -27,6 +27,7 @@ FULL, ROW, ROW_EACH, COLUMN, SCALAR, NUMBER = (
     "scalar",
     "number",
 )
+PREFETCH_AHEAD = 512  # elements past the rectangle below this one
 
 
 def table_for(operands: Sequence[Any], dtype: Any, numbers: Array | None = None) -> list[Array]:
@@ -65,6 +66,8 @@ def compute_vectors(
         results = list(others)
         outputs, sums = results[:num_outputs], results[num_outputs:]
 
+        ahead = builder.add(builder.mul(rows, stride), I64(PREFETCH_AHEAD))
+
         def down_the_rows(column: Value, mask: Value) -> None:
             """What all the rows share is loaded once, and their sums stay in registers."""
             shared = {
@@ -87,6 +90,9 @@ def compute_vectors(
                     else v.splat(builder.load(v.address(source, loop.index)))
                     for i, source in enumerate(sources)
                 ]
+                for source, kind in zip(sources, kinds):
+                    if kind == FULL:
+                        v.prefetch(v.address(source, builder.add(element, ahead)))
                 values = emit_program(v, program, inputs)
                 for output, value in zip(outputs, values):
                     v.store(v.address(output, element), value, mask)

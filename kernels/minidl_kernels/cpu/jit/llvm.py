@@ -83,7 +83,7 @@ class VectorBuilder:
 
     def prefetch(self, pointer: Value) -> None:
         pointer = self.builder.bitcast(pointer, ir.IntType(8).as_pointer())
-        self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+        self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
     def for_each_vector(self, count: Value, emit: Callable[[Value, Value], None]) -> None:
         """`emit(offset, None)` for each whole vector in `count`, and with a mask for the rest."""

@@ -15,15 +15,14 @@ from minidl_kernels.cpu.elementwise.pooling import NO_WINNERS
 from minidl_kernels.cpu.elementwise.reductions import add_partials
 from minidl_kernels.cpu.graph import are_constant, prepared
 from minidl_kernels.cpu.jit import Launch, Table, team_for
-from minidl_kernels.cpu.jit.target import TILE_ROWS
+from minidl_kernels.cpu.jit.target import TILE_ROWS, VECTOR_BYTES
 from minidl_kernels.cpu.products import gemm_kernel
 from minidl_kernels.cpu.products.epilogue import Epilogue, bind
 from minidl_kernels.cpu.products.gemm_kernel import ROW_BLOCK, Axis, Plan
-from minidl_kernels.cpu.products.microkernel import panel_width, round_up
+from minidl_kernels.cpu.products.microkernel import microkernel_for, panel_width, round_up
 from minidl_kernels.interface import Array
 
-DEPTH_BLOCK = 256  # a block of the left matrix then stays in the first-level cache
-PACKED_BYTES = 256 << 10  # and a packed block of the right matrix in the second
+PACKED_BYTES = VECTOR_BYTES << 13  # half of the second-level cache that comes with such vectors
 
 
 def strided_axis(length: int, stride: int) -> Axis:
@@ -97,21 +96,44 @@ def _prepare(
     only_sums = pool_taps == 1 and not relu and not routine
     can_split_depth = only_sums and rows * columns * gemm.groups == out_size
     splits = _choose_splits(gemm, num_threads, width, can_split_depth and depth >= num_threads)
-    # Halve the depth block if a short, wide product can then read `b` in memory order, or if the
-    # terms of a row of `a` lie far apart.
-    shallow = (columns > 256 and rows <= 256) or gemm.a_depth.inner_stride >= 128
-    depth_block = depth if pool_taps > 1 else -(-depth // -(-depth // (DEPTH_BLOCK >> shallow)))
-    max_columns = max(min(PACKED_BYTES // (depth_block * dtype.itemsize), 512) // width, 1) * width
-    column_block = min(max_columns, round_up(columns, width))
+    depth_block, column_block = _choose_blocks(gemm, dtype, is_packed)
     float_scratch = round_up((depth_block + pool_taps * ROW_BLOCK + 2) * column_block, 1024) + 80
     int_scratch = 2 * (depth_block + ROW_BLOCK + pool_taps) + 16
     b_group_stride = (depth + 1) * round_up(columns, width) if is_packed else gemm.b_group_stride
     sizes = rows, depth, columns, pool_taps, gemm.groups, gemm.a_group_stride, b_group_stride
     blocks, scratch = (depth_block, column_block), (float_scratch, int_scratch)
-    plan = Plan(*sizes, out_size, has_bias, relu, routine, is_packed, *splits, *blocks, *scratch)
+    plan = Plan(
+        *sizes,
+        out_size,
+        has_bias,
+        relu,
+        routine,
+        is_packed,
+        *splits,
+        *blocks,
+        *scratch,
+        microkernel_for(dtype),
+    )
     axes = gemm.a_rows, gemm.a_depth, gemm.b_depth, gemm.out_rows, gemm.pool_taps
     arrays = *[dtype] * 4, NO_WINNERS.dtype, dtype, np.dtype(np.int64), Table([dtype])
     return Launch(gemm_kernel.gemm, num_threads, plan, *axes, *arrays), plan
+
+
+def _choose_blocks(gemm: Gemm, dtype: np.dtype[Any], is_packed: bool) -> tuple[int, int]:
+    """The depth and the columns of a block. Only the first has an effect on rounding."""
+    rows, depth, columns = gemm.a_rows.length, gemm.a_depth.length, gemm.columns
+    elements, width = PACKED_BYTES // dtype.itemsize, panel_width(dtype)
+    if gemm.pool_taps.length > 1:
+        deepest = depth
+    elif gemm.a_depth.inner_stride != 1 or (rows <= 256 and depth * columns > 32 * elements):
+        # Neither matrix is used often enough to hide its reading: take both in memory order.
+        deepest = 128 if max(columns, gemm.a_depth.inner_stride) >= 128 else 256
+    else:
+        deepest = elements // 128
+    depth_block = -(-depth // -(-depth // deepest))
+    # With few rows, the time goes into fetching `b`. Small blocks let the next one be prefetched.
+    widest = 64 if is_packed and rows < 2 * columns else min(elements // depth_block, 1024)
+    return depth_block, min(max(widest // width, 1) * width, round_up(columns, width))
 
 
 def _choose_splits(

@@ -17,6 +17,7 @@ from minidl_kernels.cpu.products.epilogue import run_epilogue
 from minidl_kernels.cpu.products.microkernel import multiply_panel, store_pixel
 
 ROW_BLOCK = 4 * TILE_ROWS
+CACHE_LINE = 16  # elements
 
 
 class Axis(NamedTuple):
@@ -57,6 +58,7 @@ class Plan(NamedTuple):
     column_block: int
     float_scratch: int  # elements for each thread
     int_scratch: int
+    microkernel: int
 
 
 class Scratch(NamedTuple):
@@ -74,13 +76,13 @@ class Scratch(NamedTuple):
 
 
 class Block(NamedTuple):
-    """A range of columns and of depth, with the pointers moved to its start."""
+    """A range of rows, of columns and of depth, with the pointers moved to its first column."""
 
     a: Pointer
-    panels: Pointer  # of `b`
-    panel_rows: int  # from one panel to the next
+    right: tuple[Pointer, int]  # the panels of `b`, and the rows from one to the next
     out: Pointer
     winners: Pointer
+    rows: tuple[int, int]  # start and stop
     first_column: int
     columns: int
     depth: int
@@ -111,10 +113,10 @@ def gemm(
     int_scratch = at(int_scratch, thread_id * plan.int_scratch)
     s = _partition_scratch(plan, pool_taps, float_scratch, int_scratch)
     splits = plan.row_splits * plan.column_splits * plan.depth_splits
-    first, last = share(thread_id, num_threads, plan.groups * splits)
-    for item in range(first, last):
+    first_item, last_item = share(thread_id, num_threads, plan.groups * splits)
+    for item in range(first_item, last_item):
         group, split = item // splits, item % splits
-        row_start, row_stop = _split_range(split, plan.row_splits, plan.rows, np.int64(TILE_ROWS))
+        rows = _split_range(split, plan.row_splits, plan.rows, np.int64(TILE_ROWS))
         column_start, column_stop = _split_range(
             split, plan.column_splits, plan.columns, TILE_VECTORS * lanes(a)
         )
@@ -129,32 +131,69 @@ def gemm(
             for k in range(k_start, k_stop, plan.depth_block):
                 depth = min(plan.depth_block, k_stop - k)
                 _fill_offsets(a_depth, k, depth, s.a_depth)
-                right = at(b, group * plan.b_group_stride)
+                start = at(b, group * plan.b_group_stride)
                 if plan.is_packed:
-                    panels = at(right, j * (plan.depth + 1) + k * TILE_VECTORS * lanes(a))
-                    panel_rows, next_block = plan.depth + 1, (b, False)
+                    panels = at(start, j * (plan.depth + 1) + k * TILE_VECTORS * lanes(a))
+                    right, next_b = (
+                        (panels, plan.depth + 1),
+                        (at(panels, depth * columns), depth * columns),
+                    )
                 else:
                     _fill_offsets(b_depth, k, depth, s.b_depth)
-                    _pack(at(right, j), s.b_depth, depth, columns, s.packed)
-                    panels, panel_rows = s.packed, depth + 1
-                    next_is_contiguous = columns == b_depth.inner_stride and k + 2 * depth <= k_stop
-                    next_block = at(b, s.b_depth[depth - 1] + columns - 1), next_is_contiguous
-                outputs, ends = (target, at(winners, column)), (k == k_start, k + depth == k_stop)
+                    _pack(at(start, j), s.b_depth, depth, columns, s.packed)
+                    follows = columns == b_depth.inner_stride and k + 2 * depth <= k_stop
+                    right = s.packed, depth + 1
+                    next_b = at(start, s.b_depth[depth - 1] + columns), depth * columns * follows
+                first, last = k == k_start, k + depth == k_stop
                 block = Block(
                     source,
-                    panels,
-                    panel_rows,
-                    outputs[0],
-                    outputs[1],
+                    right,
+                    target,
+                    at(winners, column),
+                    rows,
                     column,
                     columns,
                     depth,
-                    ends[0],
-                    ends[1],
+                    first,
+                    last,
                 )
-                _multiply_rows(
-                    plan, a_rows, out_rows, row_start, row_stop, block, s, next_block, table
-                )
+                ahead = _next_a(plan, a_rows, a_depth, block, s), next_b
+                if (
+                    plan.rows > 2 * plan.depth
+                    and columns == out_rows.inner_stride
+                    and plan.pool_taps == 1
+                ):
+                    ahead = ahead[0], _rows_ahead(out_rows, target, block, s)
+                _multiply_rows(plan, a_rows, out_rows, block, s, ahead, table)
+
+
+@helper
+def _next_a(plan: Plan, a_rows: Axis, a_depth: Axis, block: Block, s: Scratch) -> Any:
+    """What to prefetch of `a` during a block, as (start, length), if it is all of one range."""
+    end = at(block.a, s.a_depth[block.depth - 1] + s.a_taps[plan.pool_taps - 1])
+    if plan.groups > 1:
+        return end, 0
+    if a_depth.inner_stride == 1:
+        start, length = _rows_ahead(a_rows, end, block, s)
+        return start, length * (block.depth == plan.depth)
+    length = s.a_depth[block.depth - 1] - s.a_depth[0]  # it is transposed: the next block of depth
+    _fill_offsets(a_rows, plan.rows - 1, np.int64(1), s.a_rows)
+    return at(end, s.a_rows[0]), length * (plan.row_splits == 1 and not block.is_last)
+
+
+@helper
+def _rows_ahead(axis: Axis, matrix: Pointer, block: Block, s: Scratch) -> tuple[Pointer, int]:
+    """The memory of a block's rows, but starting a little further on."""
+    _fill_offsets(axis, block.rows[0], np.int64(1), s.a_rows)
+    _fill_offsets(axis, max(block.rows[1] - 1, 0), np.int64(1), s.out_rows)
+    return at(matrix, s.a_rows[0] + ROW_BLOCK * axis.inner_stride), s.out_rows[0] - s.a_rows[0]
+
+
+@helper
+def _stream(memory: Any, done: int, steps: int) -> tuple[Pointer, int]:
+    """For `multiply_panel`: how to prefetch a range in so many steps, of which some are done."""
+    start, length = memory
+    return at(start, int(length * (done / steps))), min((length + steps - 1) // steps, CACHE_LINE)
 
 
 @kernel
@@ -178,22 +217,14 @@ def pack_all(
 
 @inline
 def _multiply_rows(
-    plan: Plan,
-    a_rows: Axis,
-    out_rows: Axis,
-    row_start: int,
-    row_stop: int,
-    block: Block,
-    s: Scratch,
-    next_block: Any,
-    table: Pointer,
+    plan: Plan, a_rows: Axis, out_rows: Axis, block: Block, s: Scratch, ahead: Any, table: Pointer
 ) -> None:
-    """Multiply some rows by the packed block. Prefetch the next block, if it is contiguous."""
+    """Multiply the rows by the packed block, and meanwhile prefetch the two ranges `ahead`."""
     n, stride, columns, depth = lanes(block.a), plan.column_block, block.columns, block.depth
-    width, tiles = TILE_VECTORS * n, (row_stop - row_start + TILE_ROWS - 1) // TILE_ROWS
-    (prefetch_at, next_is_contiguous), relu = next_block, plan.relu == 1 and block.is_last
-    prefetches = next_is_contiguous and 0 < tiles <= 2 * width
-    prefetch_stride = (width + tiles - 1) // tiles if prefetches else 0
+    (row_start, row_stop), width = block.rows, TILE_VECTORS * n
+    tiles, done = (row_stop - row_start + TILE_ROWS - 1) // TILE_ROWS, 0
+    steps = tiles * ((columns + width - 1) // width) * plan.pool_taps * depth
+    relu = plan.relu == 1 and block.is_last
     # Full tiles of evenly spaced rows are stored directly in `out`. The rest go into `s.sums`, and
     # from there to their pixels.
     can_store_directly = plan.pool_taps == 1 and out_rows.inner == plan.rows
@@ -206,7 +237,7 @@ def _multiply_rows(
         for extra in range(rows, ROW_BLOCK):
             s.a_rows[extra] = s.a_rows[0]  # the last tile is computed in full, so pad it
         for p in range(0, columns, width):
-            panel = at(block.panels, p * block.panel_rows), columns - p
+            panel = at(block.right[0], p * block.right[1]), columns - p
             for tap in range(plan.pool_taps):
                 left = at(block.a, s.a_taps[tap]), s.a_rows, rows, s.a_depth
                 result = at(s.sums, s.sum_taps[tap] + p), np.int64(stride)
@@ -214,12 +245,12 @@ def _multiply_rows(
                 if p < direct_columns:
                     result = at(block.out, s.out_rows[0] + p), np.int64(out_rows.inner_stride)
                     addend = (at(s.bias, p), np.int64(0)) if block.is_first else result
-                upcoming = prefetch_at, prefetch_stride
+                streams = _stream(ahead[0], done, steps), _stream(ahead[1], done, steps)
+                clamps = relu and p < direct_columns
                 multiply_panel(
-                    left, depth, panel, result, addend, relu and p < direct_columns, upcoming
+                    plan.microkernel, left, depth, panel, result, addend, clamps, streams
                 )
-                steps = (rows + TILE_ROWS - 1) // TILE_ROWS * depth
-                prefetch_at = at(prefetch_at, steps * prefetch_stride)
+                done += (rows + TILE_ROWS - 1) // TILE_ROWS * depth
         for row in range(rows if direct_columns < columns else 0):
             sums = at(s.sums, row * stride + direct_columns)
             offset = s.out_rows[row] + direct_columns

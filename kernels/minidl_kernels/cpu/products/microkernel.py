@@ -1,11 +1,14 @@
 """The register-tile micro-kernel under every convolution and dense layer."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from minidl_kernels.cpu.jit import Pointer, helper, inline
 from minidl_kernels.cpu.jit.formulas import add, apply_relu, update_argmax
+from minidl_kernels.cpu.jit.launch import compiled
+from minidl_kernels.cpu.jit.native import call
 from minidl_kernels.cpu.jit.simd import (
     add_outer_product,
     at,
@@ -33,55 +36,95 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
+@cache
+def microkernel_for(dtype: np.dtype[Any]) -> int:
+    """The `routine` that `multiply_panel` takes. Called by address, it is compiled only once."""
+    table, pair = np.dtype(np.int64), (dtype, 0)
+    return compiled(_multiply_panel, dtype, table, 0, table, 0, *pair * 3, 0, *pair * 2)
+
+
 @helper
 def multiply_panel(
-    left: Any, depth: int, right: Any, result: Any, addend: Any, relu: bool, upcoming: Any
+    routine: int, left: Any, depth: int, right: Any, result: Any, addend: Any, relu: int, ahead: Any
 ) -> None:
     """result[i, :] = addend[i, :] + the sum over k of a[rows[i] + depths[k]] * panel[k, :]
 
-    left      (a, rows, row count, depths). Two tables of offsets describe the matrix, so it is
-              read in place, be it an image's patches or a transpose.
-    right     (panel, columns)
-    result    (pointer, row stride)
-    addend    the same; a negative stride stands for zeros
-    upcoming  (pointer, stride): memory to prefetch, one stride further at each k
+    left    (a, rows, row count, depths). Two tables of offsets describe the matrix, so it is
+            read in place, be it an image's patches or a transpose.
+    right   (panel, columns)
+    result  (pointer, row stride)
+    addend  the same; a negative stride stands for zeros
+    ahead   two streams to prefetch, each (pointer, stride): one stride further at each k of a tile
 
-    Full tiles are computed, so `rows`, `result` and `addend` must have room for them.
+    Full tiles may be computed, so `rows`, `result` and `addend` must have room for them.
     """
-    vectors = (right[1] + lanes(left[0]) - 1) // lanes(left[0])
-    if vectors >= TILE_VECTORS:
-        _multiply_tiles(TILE_VECTORS, left, depth, right, result, addend, relu, upcoming)
-    elif TILE_VECTORS > 2 and vectors == 3:
-        _multiply_tiles(3, left, depth, right, result, addend, relu, upcoming)
-    elif TILE_VECTORS > 2 and vectors == 2:
-        _multiply_tiles(2, left, depth, right, result, addend, relu, upcoming)
-    else:
-        _multiply_tiles(1, left, depth, right, result, addend, relu, upcoming)
+    call(
+        routine,
+        *(left + (depth,) + right + result + addend + (np.int64(relu),) + ahead[0] + ahead[1]),
+    )
+
+
+def _multiply_panel(
+    a: Pointer,
+    rows: Pointer,
+    row_count: int,
+    depths: Pointer,
+    depth: int,
+    panel: Pointer,
+    columns: int,
+    out: Pointer,
+    out_stride: int,
+    addend: Pointer,
+    addend_stride: int,
+    relu: int,
+    first: Pointer,
+    first_stride: int,
+    second: Pointer,
+    second_stride: int,
+) -> None:
+    vectors, i = (columns + lanes(a) - 1) // lanes(a), 0
+    while i < row_count:
+        product, ahead = (
+            (a, at(rows, i), depths, depth, panel),
+            (first, first_stride, second, second_stride),
+        )
+        result = (
+            at(out, i * out_stride),
+            out_stride,
+            at(addend, i * addend_stride),
+            addend_stride,
+            relu,
+        )
+        height = 2 if vectors >= TILE_VECTORS and row_count - i <= 4 else TILE_ROWS
+        if height == 2:
+            _multiply_tile(2, TILE_VECTORS, product, result, ahead)
+        elif vectors >= TILE_VECTORS:
+            _multiply_tile(TILE_ROWS, TILE_VECTORS, product, result, ahead)
+        elif TILE_VECTORS > 2 and vectors == 3:
+            _multiply_tile(TILE_ROWS, 3, product, result, ahead)
+        elif TILE_VECTORS > 2 and vectors == 2:
+            _multiply_tile(TILE_ROWS, 2, product, result, ahead)
+        else:
+            _multiply_tile(TILE_ROWS, 1, product, result, ahead)
+        i += height
+        first, second = at(first, depth * first_stride), at(second, depth * second_stride)
 
 
 @inline
-def _multiply_tiles(
-    vectors: int,
-    left: Any,
-    depth: int,
-    right: Any,
-    result: Any,
-    addend: Any,
-    relu: bool,
-    upcoming: Any,
-) -> None:
-    (a, rows, row_count, depths), panel, (prefetch_at, prefetch_stride) = left, right[0], upcoming
-    (out, out_stride), (initial, initial_stride), width = result, addend, TILE_VECTORS * lanes(a)
-    for i in range(0, row_count, TILE_ROWS):
-        sums = zeros(a, TILE_ROWS, vectors)
-        for k in range(depth):  # x86 has no register to spare here: one more variable spills
-            sums = add_outer_product(sums, a, at(rows, i), depths[k], at(panel, k * width))
-            prefetch(prefetch_at, 0)
-            prefetch_at = at(prefetch_at, prefetch_stride)
-        if initial_stride >= 0:
-            tile = load(at(initial, i * initial_stride), TILE_ROWS, vectors, initial_stride)
-            sums = add(sums, tile)
-        store(at(out, i * out_stride), apply_relu(sums) if relu else sums, out_stride)
+def _multiply_tile(height: int, vectors: int, product: Any, result: Any, ahead: Any) -> None:
+    (a, rows, depths, depth, panel), (out, out_stride, addend, addend_stride, relu) = (
+        product,
+        result,
+    )
+    first, first_stride, second, second_stride = ahead
+    sums = zeros(a, height, vectors)
+    for k in range(depth):  # x86 has no register to spare here: one more variable spills
+        sums = add_outer_product(sums, a, rows, depths[k], at(panel, k * TILE_VECTORS * lanes(a)))
+        prefetch(first, k * first_stride)
+        prefetch(second, k * second_stride)
+    if addend_stride >= 0:
+        sums = add(sums, load(addend, height, vectors, addend_stride))
+    store(out, apply_relu(sums) if relu else sums, out_stride)
 
 
 @helper

@@ -22,7 +22,12 @@ from minidl_kernels.cpu.jit.simd import lanes_in
 from minidl_kernels.cpu.jit.target import TILE_ROWS
 from minidl_kernels.cpu.products import winograd_kernels
 from minidl_kernels.cpu.products.epilogue import Epilogue, bind
-from minidl_kernels.cpu.products.microkernel import FMA_CYCLES, panel_width, round_up
+from minidl_kernels.cpu.products.microkernel import (
+    FMA_CYCLES,
+    microkernel_for,
+    panel_width,
+    round_up,
+)
 from minidl_kernels.cpu.products.winograd_kernels import BOTH, ONLY_MULTIPLY, ONLY_TRANSFORM
 from minidl_kernels.cpu.products.winograd_layout import TABLES, Grid, Plan
 from minidl_kernels.cpu.products.winograd_transforms import KERNEL_SIZES, tile_sizes
@@ -201,6 +206,7 @@ def _plan(
         *strides,
         float_scratch,
         TABLES + tile_block + rows + 16,
+        microkernel_for(dtype),
     )
     x_grid = Grid(x_shape[1], x_shape[2], channels, *window.before, tile_size, tiles_y, tiles_x)
     y_grid = Grid(height, width, filters, 0, 0, tile_size, tiles_y, tiles_x)

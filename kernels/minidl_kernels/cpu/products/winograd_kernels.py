@@ -173,7 +173,9 @@ def _multiply_by_weights(
             sums = at(s.outputs.data, s.outputs.offsets[point] + j)
             right = panel, filters.length - j
             result, zeros = (sums, plan.filter_block), (sums, np.int64(-1))
-            multiply_panel(left, n.channels, right, result, zeros, np.bool_(False), upcoming)
+            multiply_panel(
+                plan.microkernel, left, n.channels, right, result, zeros, 0, (upcoming, upcoming)
+            )
 
 
 @inline
@@ -304,7 +306,9 @@ def _multiply_by_grads(
             addend = sums, width if accumulate else -1
             if n.channels * filters.length > 8192:  # the sums outgrow the cache: prefetch them
                 upcoming = at(sums, 2 * TILE_ROWS * width), TILE_ROWS * width // tiles.length + 1
-            multiply_panel(left, tiles.length, right, result, addend, np.bool_(False), upcoming)
+            multiply_panel(
+                plan.microkernel, left, tiles.length, right, result, addend, 0, (upcoming, upcoming)
+            )
 
 
 @inline

@@ -44,6 +44,7 @@ class Plan(NamedTuple):
     output_stride: int
     float_scratch: int  # elements for each thread
     int_scratch: int
+    microkernel: int
 
 
 class Sizes(NamedTuple):
