@@ -36,11 +36,15 @@ def load(image: Image.Image) -> None:
             image.info["transparency"] = tuple(value) if image.mode == "RGB" else value
 
 
+def turn_of(image: Image.Image) -> Image.Transpose | None:
+    with suppress(Exception):  # a viewer shows a picture whose EXIF cannot be read as it is
+        return EXIF_TRANSPOSES.get(int(image.getexif()[ORIENTATION]))
+    return None
+
+
 def upright(image: Image.Image) -> Image.Image:
     """Pillow's `exif_transpose` also rewrites the other tags, and fails on a malformed one."""
-    turn = None
-    with suppress(Exception):  # a viewer shows a picture whose EXIF cannot be read as it is
-        turn = EXIF_TRANSPOSES.get(int(image.getexif()[ORIENTATION]))
+    turn = turn_of(image)
     return image if turn is None else image.transpose(turn)
 
 

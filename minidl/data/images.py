@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from minidl.data import appearance
+from minidl.data import appearance, reduced
 from minidl.data import pixels as px
 from minidl.data.pixels import Array, Size
 from minidl.data.transforms import Resize
@@ -50,7 +50,9 @@ def image_files(folder: FilePath) -> list[Path]:
 def decode(source: Source, mode: str, resize: Resize | None) -> Array:
     """The one path from picture to pixels, so that training and prediction see the same ones."""
     with _opened(source) as image:
-        return _pixels(image, mode, resize)
+        # The caller's own Pillow image must keep its size.
+        original = None if image is source else reduced.draft(image, resize)
+        return _pixels(image, mode, resize, original)
 
 
 def verify(path: FilePath) -> None:
@@ -60,7 +62,9 @@ def verify(path: FilePath) -> None:
         _pixels(image, "RGBA", Resize(1, "nearest"))
 
 
-def _pixels(image: Image.Image, mode: str, resize: Resize | None) -> Array:
+def _pixels(
+    image: Image.Image, mode: str, resize: Resize | None, original: px.Original | None = None
+) -> Array:
     appearance.load(image)
     if image.mode.startswith(("I", "F")):  # Pillow's `convert` would clip these at 255
         return _from_high_depth_grey(appearance.high_depth_grey(image), mode, resize)
@@ -71,7 +75,8 @@ def _pixels(image: Image.Image, mode: str, resize: Resize | None) -> Array:
         image.putalpha(alpha)
     image = _convert(image, colours.input_mode if colours else mode)
     if resize and resize.resample in px.FILTERS:
-        image = px.resize_image(image, px.check_size(resize.size), resize.resample, resize.crop)
+        size = px.check_size(resize.size)
+        image = px.resize_image(image, size, resize.resample, resize.crop, original)
         resize = None
     if colours:  # as late as can be, when there are fewest pixels
         image = colours.apply(image).convert(mode)
@@ -105,7 +110,8 @@ def _opened(source: Source) -> Iterator[Image.Image]:
             yield source
     elif isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        with path.open("rb") as file, _errors_naming(source):
+        # A small picture takes one read: each hands the interpreter to another thread.
+        with path.open("rb", buffering=2**18) as file, _errors_naming(source):
             yield _identify(file, path.suffix.lower())
     else:
         raise TypeError(f"expected a path or a Pillow image, not {type(source).__name__}")

@@ -66,15 +66,17 @@ def from_pillow(image: Image.Image) -> Array:
 
 
 class Framing(NamedTuple):
-    """A resize that keeps the aspect ratio: stretch `source` to `scaled`, then cut out `middle`."""
+    """A resize: stretch `source` to `scaled`, then cut out `middle`."""
 
     source: Box
     scaled: tuple[int, int]
     middle: Box
 
 
-def frame(shape: tuple[int, ...], size: tuple[int, int], share: float) -> Framing:
+def frame(shape: tuple[int, ...], size: tuple[int, int], share: float | None) -> Framing:
     """Just cover `size / share`, and keep the middle `size`. It rounds as torchvision does."""
+    if not share:
+        return Framing((0, 0, shape[0], shape[1]), size, (0, 0, *size))
     height, width = (int(side / share) for side in size)
     rows = min(shape[0], -(-MAX_OVERHANG * shape[1] * height // width))
     columns = min(shape[1], -(-MAX_OVERHANG * shape[0] * width // height))
@@ -106,17 +108,36 @@ def resize(
     return result
 
 
+class Original(NamedTuple):
+    """The picture of which an image holds one pixel for each `scale` by `scale` block."""
+
+    height: int
+    width: int
+    scale: int = 1
+    top: int = 0  # how far the first blocks overhang the picture
+    left: int = 0
+
+    def corners(self, box: Box) -> tuple[float, ...]:
+        """Where a box of the picture lies in the image."""
+        moved = box[0] + self.top, box[1] + self.left, *box[2:]
+        return tuple(side / self.scale for side in _corners(moved))
+
+
 def resize_image(
-    image: Image.Image, size: tuple[int, int], resample: str, share: float | None
+    image: Image.Image,
+    size: tuple[int, int],
+    resample: str,
+    share: float | None,
+    original: Original | None = None,
 ) -> Image.Image:
     """`resize` for a Pillow image, which saves copying a large photo into an array."""
+    original = original or Original(image.height, image.width)
+    source, scaled, middle = frame(original[:2], size, share)
+    box: Any = original.corners(source)
     if share:
-        source, scaled, middle = frame(image.size[::-1], size, share)
-        return image.resize(scaled[::-1], FILTERS[resample], _corners(source)).crop(
-            _corners(middle)
-        )
+        return image.resize(scaled[::-1], FILTERS[resample], box).crop(_corners(middle))
     # A picture over six times too large is first shrunk by averaging blocks: far quicker.
-    return image.resize(size[::-1], FILTERS[resample], reducing_gap=3)
+    return image.resize(size[::-1], FILTERS[resample], box, reducing_gap=3)
 
 
 def _corners(box: Box) -> tuple[int, int, int, int]:
