@@ -80,14 +80,14 @@ def compute_vectors(
             totals = [
                 cgutils.alloca_once_value(builder, v.load(v.address(s, column), mask)) for s in sums
             ]
-            with cgutils.for_range(builder, rows) as loop:
-                element = builder.add(builder.mul(loop.index, stride), column)
+            with v.loop(rows) as row:
+                element = builder.add(builder.mul(row, stride), column)
                 inputs = [
                     shared[i]
                     if i in shared
                     else v.load(v.address(source, element), mask)
                     if kinds[i] == FULL
-                    else v.splat(builder.load(v.address(source, loop.index)))
+                    else v.splat(builder.load(v.address(source, row)))
                     for i, source in enumerate(sources)
                 ]
                 for source, kind in zip(sources, kinds):

@@ -1,6 +1,7 @@
 """Vector instructions, written as LLVM IR. The intrinsics in `simd.py` are built from these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -85,11 +86,23 @@ class VectorBuilder:
         pointer = self.builder.bitcast(pointer, ir.IntType(8).as_pointer())
         self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
+    @contextmanager
+    def loop(self, stop: Value, step: int = 1) -> Iterator[Value]:
+        """A loop from 0 that LLVM must not unroll: that would take time, and spill registers."""
+        module = self.builder.module
+        hint = module.add_metadata(["llvm.loop.unroll.disable"])
+        options = ir.MDValue(module, [], name=str(len(module.metadata)))
+        options.operands = options, hint
+        with cgutils.for_range_slice(self.builder, I64(0), stop, I64(step)) as (index, _):
+            yield index
+            last = self.builder.block
+        last.terminator.set_metadata("llvm.loop", options)
+
     def for_each_vector(self, count: Value, emit: Callable[[Value, Value], None]) -> None:
         """`emit(offset, None)` for each whole vector in `count`, and with a mask for the rest."""
         builder = self.builder
         whole = builder.and_(count, I64(-self.lanes))
-        with cgutils.for_range_slice(builder, I64(0), whole, I64(self.lanes)) as (offset, _):
+        with self.loop(whole, self.lanes) as offset:
             emit(offset, None)
         with builder.if_then(builder.icmp_signed("<", whole, count)):
             emit(whole, self.prefix_mask(builder.sub(count, whole)))

@@ -192,18 +192,39 @@ def axpy_in_place(_: Any, pointer: Any, scale: Any, tile: Any, stride: Any) -> A
 
 
 @intrinsic
-def add_outer_product(_: Any, tile: Any, a: Any, rows: Any, offset: Any, b: Any) -> Any:
-    """tile[i, :] + a[rows[i] + offset] * b[:], the rank-1 update inside every matrix product."""
+def add_outer_products(_: Any, tile: Any, product: Any, ahead: Any) -> Any:
+    """The loop inside every matrix product. For each k below `depth`:
 
-    def body(v: VectorBuilder, sums: Value, a: Value, rows: Value, offset: Value, b: Value) -> Any:
-        row = [v.load(v.address(b, j * v.lanes)) for j in range(tile.cols)]
-        for (i, j), total in zip(tile.indices(), tile.unpack(v.builder, sums)):
-            if j == 0:
-                start = v.address(a, v.builder.load(v.address(rows, i)))
-                factor = v.splat(v.builder.load(v.address(start, offset)))
-            yield v.call("fmuladd", factor, row[j], total)
+        tile[i, :] += a[rows[i] + depths[k]] * panel[k, :]
 
-    return tile(tile, a, rows, INT, b), vector_codegen(tile.dtype, body)
+    `product` is (a, rows, depths, depth, panel). `ahead` is two of (pointer, stride) to prefetch.
+    """
+
+    def body(v: VectorBuilder, sums: Value, product: Value, ahead: Value) -> list[Value]:
+        builder, (a, rows, depths, depth, panel) = (
+            v.builder,
+            cgutils.unpack_tuple(v.builder, product),
+        )
+        starts = [v.address(a, builder.load(v.address(rows, i))) for i in range(tile.rows)]
+        totals = [cgutils.alloca_once_value(builder, x) for x in tile.unpack(builder, sums)]
+        streams = [cgutils.unpack_tuple(builder, x) for x in cgutils.unpack_tuple(builder, ahead)]
+        with v.loop(depth) as k:
+            offset, first = (
+                builder.load(v.address(depths, k)),
+                builder.mul(k, I64(target.TILE_VECTORS * v.lanes)),
+            )
+            row = [
+                v.load(v.address(v.address(panel, first), j * v.lanes)) for j in range(tile.cols)
+            ]
+            for (i, j), total in zip(tile.indices(), totals):
+                if j == 0:
+                    factor = v.splat(builder.load(v.address(starts[i], offset)))
+                builder.store(v.call("fmuladd", factor, row[j], builder.load(total)), total)
+            for pointer, stride in streams:
+                v.prefetch(v.address(pointer, builder.mul(k, stride)))
+        return [*map(builder.load, totals)]
+
+    return tile(tile, product, ahead), vector_codegen(tile.dtype, body)
 
 
 @intrinsic
@@ -213,8 +234,8 @@ def sum_rows(_: Any, pointer: Any, rows: Any, stride: Any, count: Any) -> Any:
     def body(v: VectorBuilder, start: Value, rows: Value, stride: Value, count: Value) -> Any:
         builder, wide, mask = v.builder, v.vector_of(ir.DoubleType()), v.prefix_mask(count)
         total = cgutils.alloca_once_value(builder, wide(None))
-        with cgutils.for_range(builder, rows) as loop:
-            row = v.load(v.address(start, builder.mul(loop.index, stride)), mask)
+        with v.loop(rows) as i:
+            row = v.load(v.address(start, builder.mul(i, stride)), mask)
             builder.store(builder.fadd(builder.load(total), builder.fpext(row, wide)), total)
         return [builder.fptrunc(builder.load(total), v.type)]
 

@@ -10,13 +10,12 @@ from minidl_kernels.cpu.jit.formulas import add, apply_relu, update_argmax
 from minidl_kernels.cpu.jit.launch import compiled
 from minidl_kernels.cpu.jit.native import call
 from minidl_kernels.cpu.jit.simd import (
-    add_outer_product,
+    add_outer_products,
     at,
     lanes,
     lanes_in,
     load,
     load_vector,
-    prefetch,
     splat,
     store,
     store_vector,
@@ -84,10 +83,8 @@ def _multiply_panel(
 ) -> None:
     vectors, i = (columns + lanes(a) - 1) // lanes(a), 0
     while i < row_count:
-        product, ahead = (
-            (a, at(rows, i), depths, depth, panel),
-            (first, first_stride, second, second_stride),
-        )
+        product = a, at(rows, i), depths, depth, panel
+        ahead = (first, first_stride), (second, second_stride)
         result = (
             at(out, i * out_stride),
             out_stride,
@@ -112,16 +109,8 @@ def _multiply_panel(
 
 @inline
 def _multiply_tile(height: int, vectors: int, product: Any, result: Any, ahead: Any) -> None:
-    (a, rows, depths, depth, panel), (out, out_stride, addend, addend_stride, relu) = (
-        product,
-        result,
-    )
-    first, first_stride, second, second_stride = ahead
-    sums = zeros(a, height, vectors)
-    for k in range(depth):  # x86 has no register to spare here: one more variable spills
-        sums = add_outer_product(sums, a, rows, depths[k], at(panel, k * TILE_VECTORS * lanes(a)))
-        prefetch(first, k * first_stride)
-        prefetch(second, k * second_stride)
+    out, out_stride, addend, addend_stride, relu = result
+    sums = add_outer_products(zeros(out, height, vectors), product, ahead)
     if addend_stride >= 0:
         sums = add(sums, load(addend, height, vectors, addend_stride))
     store(out, apply_relu(sums) if relu else sums, out_stride)
