@@ -40,3 +40,9 @@ def from_factors(rule: Formula, rank: int) -> Formula:
 @cache
 def some_results(formula: Formula, start: int, stop: int | None) -> Formula:
     return lambda *operands: formula(*operands)[start:stop]
+
+
+@cache
+def twice(formula: Formula) -> Formula:
+    """Its result two times over: to be stored, and to be summed."""
+    return lambda *operands: [formula(*operands)] * 2

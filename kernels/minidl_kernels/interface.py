@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from minidl_kernels import buffers
 from minidl_kernels.formulas import Formula as Formula
-from minidl_kernels.formulas import flush_subnormals, some_results
+from minidl_kernels.formulas import flush_subnormals, some_results, twice
 from minidl_kernels.graph import Graph
 from minidl_kernels.sparse import SparseMatrix
 from minidl_kernels.window import Window
@@ -303,9 +303,12 @@ class Backend(ABC):
     ) -> Sequence[Array | None]:
         """The gradients of `x`, `w` and the bias, at least where they are needed."""
         window, groups, activation, pool = block
-        if activation:
-            grad = self.map(activation.backward, grad, y)
-        bias_grad = self.bias_grad(grad) if needs[2] else None
+        bias_grad: Array | None
+        if activation and needs[2]:
+            grad, bias_grad = self.map_and_sum(twice(activation.backward), 1, grad, y)
+        else:
+            grad = self.map(activation.backward, grad, y) if activation else grad
+            bias_grad = self.bias_grad(grad) if needs[2] else None
         if pool and winners is not None:
             grad = self.max_pool_grad(grad, winners, window.output_shape(x.shape, w.shape[3]), pool)
         return (

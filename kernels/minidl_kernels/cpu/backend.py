@@ -220,6 +220,8 @@ class Im2colBackend(ReferenceBackend):
         fused_pool = pool if pool and algorithm.can_fuse_pool(window, pool) else None
         relu = fused_pool is pool and activation is not None and activation.name == "relu"
         bias = _contiguous_or_none(bias)
+        if activation and not relu and not pool:
+            return self.conv_then_map(x, w, bias, window, groups, activation.forward), None
         y, winners = algorithm.conv_block(x, w, bias, window, groups, relu, fused_pool)
         if pool and not fused_pool:
             y, winners = self.max_pool(y, pool)
@@ -293,10 +295,11 @@ class CpuBackend(Im2colBackend):
     ) -> Array:
         formula, *operands = call
         shape = window.output_shape(x.shape, w.shape[3])
-        is_small = math.prod(shape) < MIN_ELEMENTS // 4  # not worth compiling for
-        if is_small or not (epilogue := epilogue_for(formula, operands, shape, x.dtype)):
-            return super().conv_then_map(x, w, bias, window, groups, *call)
         algorithm = self.algorithm("forward", x.shape, w.shape[3], window, groups, x.dtype)
+        # A small result is not worth compiling for.
+        fuses = math.prod(shape) >= MIN_ELEMENTS // 4 and not getattr(algorithm, "crops", False)
+        if not (epilogue := fuses and epilogue_for(formula, operands, shape, x.dtype)):
+            return super().conv_then_map(x, w, bias, window, groups, *call)
         arguments = x, w, _contiguous_or_none(bias), window, groups, False, None, epilogue
         return algorithm.conv_block(*arguments)[0]  # type: ignore[no-any-return]
 

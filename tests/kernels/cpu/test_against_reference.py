@@ -1,5 +1,7 @@
 """Every algorithm, forced, on ragged sizes and guarded memory."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -66,6 +68,24 @@ def test_implicit_im2col(shape, filters, window, groups, side):
         for pool in Window((2, 2), (2, 2)), Window((1, 3), (2, 3)):
             if fits(pool, window.output_shape(shape, 1)):
                 checks.check_block(draw, implicit_im2col, shape, filters, window, pool, groups)
+
+
+@settings(max_examples=60)
+@given(images(), st.integers(1, 9), st.sampled_from([1, 2, 4, 6]), pairs(1, 2), pairs(0, 2), sides)
+def test_every_embedding(shape, filters, groups, dilation, padding, side):
+    """A 2x2 filter with gaps is a 3x3 one, so Winograd needs few kernels here."""
+    shape, size = (*shape[:3], (shape[3] % 7 + 1) * groups), [4 - gap for gap in dilation]
+    window = Window(tuple(size), (1, 1), dilation, padding, padding)
+    assume(fits(window, shape))
+    problem = shape, filters * groups, window, groups, FLOAT
+    for algorithm in cost_model._costs("forward", *problem):
+        with guarding(side) as draw, mock.patch.object(winograd, "best_tile", lambda *_: (0, 4)):
+            checks.check_convolution(draw, algorithm, *problem[:4])
+
+
+def test_groups_take_turns_on_pieces_of_a_large_image():
+    with guarding("end") as draw:
+        checks.check_convolution(draw, implicit_im2col, (3, 50, 51, 18), 30, Window((2, 2)), 3)
 
 
 @pytest.mark.slow  # each size and tile compiles kernels of its own

@@ -220,7 +220,7 @@ def add_outer_products(_: Any, tile: Any, product: Any, ahead: Any) -> Any:
                 if j == 0:
                     factor = v.splat(builder.load(v.address(starts[i], offset)))
                 builder.store(v.call("fmuladd", factor, row[j], builder.load(total)), total)
-            for pointer, stride in streams:
+            for pointer, stride in streams[: tile.cols]:  # a narrow tile has no time for two
                 v.prefetch(v.address(pointer, builder.mul(k, stride)))
         return [*map(builder.load, totals)]
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from minidl_kernels.cpu.jit.simd import lanes_in
 from minidl_kernels.cpu.products import depthwise, implicit_im2col, sparse_backward, winograd
+from minidl_kernels.cpu.products.embedding import Embedded
 from minidl_kernels.cpu.products.microkernel import FMA_CYCLES, round_up
 from minidl_kernels.interface import ConvBlock, Shape
 from minidl_kernels.window import Window
@@ -22,28 +23,60 @@ Pass = Literal["forward", "input_grad", "weight_grad"]
 RELU_DENSITY = 0.6  # the usual share of a max-pool's outputs that are positive
 
 
+Algorithm = ModuleType | Embedded
+
+
 @lru_cache(maxsize=4096)
 def _costs(
+    direction: Pass, x_shape: Shape, filters: int, window: Window, groups: int, dtype: np.dtype[Any]
+) -> dict[Algorithm, float]:
+    costs: dict[Algorithm, float] = {}
+    lanes, pixels = lanes_in(dtype), math.prod(window.output_shape(x_shape, 1))
+    for channels, larger_filters, larger_window, merged in _embeddings(
+        x_shape[3], filters, window, groups, lanes
+    ):
+        problem = (*x_shape[:3], channels), larger_filters, larger_window, merged, dtype
+        for module, cost in _direct_costs(direction, *problem).items():
+            if problem == (x_shape, filters, window, groups, dtype):
+                costs[module] = cost
+                continue
+            embedded = Embedded(
+                module, channels, larger_filters, larger_window, merged, larger_filters > filters
+            )
+            copied = math.prod(x_shape[:3]) * (channels > x_shape[3]) + pixels * embedded.crops
+            costs[embedded] = cost + 30 * copied + 4 * math.prod(embedded.weight_shape) + 100_000
+    return costs
+
+
+def _embeddings(channels: int, filters: int, window: Window, groups: int, lanes: int) -> list[Any]:
+    """The convolution itself, with some of its groups merged, and in the form for Winograd."""
+    merged = {(channels, filters, window, n) for n in range(1, groups + 1) if groups % n == 0}
+    dense = window._replace(size=(window.span(0), window.span(1)), dilation=(1, 1))
+    return sorted(merged | {(max(channels, lanes), max(filters, lanes), dense, 1)})
+
+
+def _direct_costs(
     direction: Pass, x_shape: Shape, filters: int, window: Window, groups: int, dtype: np.dtype[Any]
 ) -> dict[ModuleType, float]:
     source, target = x_shape, window.output_shape(x_shape, filters)
     if direction == "input_grad":
         source, target = target, source
     (batch, height, width, outputs), inputs = target, source[3]
-    per_tap = inputs / groups * math.ceil(outputs / lanes_in(dtype)) * FMA_CYCLES
+    vectors = math.ceil(outputs / groups / lanes_in(dtype))
+    per_tap = inputs * (vectors + 0.4 * (vectors == 1)) * FMA_CYCLES  # one vector waits for loads
     taps = window.taps / math.prod(window.stride) if direction == "input_grad" else window.taps
-    costs: dict[ModuleType, float] = {
-        implicit_im2col: (batch * height * width + 12) * taps * per_tap
-    }
+    per_pixel = taps * per_tap + 10 * (groups - 1)  # each group is stored on its own
+    costs: dict[ModuleType, float] = {implicit_im2col: (batch * height * width + 12) * per_pixel}
     if winograd.supports(x_shape, filters, window, groups, dtype):
         costs[winograd] = winograd.best_tile(target, inputs, window.size[0], dtype)[0]
     return costs
 
 
+@lru_cache(maxsize=4096)
 def choose_algorithm(
     direction: Pass, x_shape: Shape, filters: int, window: Window, groups: int, dtype: np.dtype[Any]
-) -> ModuleType:
-    """The module to use: `depthwise` if it can be, or the cheaper of the other two."""
+) -> Algorithm:
+    """`depthwise` where it applies, and otherwise the cheapest."""
     if depthwise.supports(x_shape, filters, window, groups, dtype):
         return depthwise
     costs = _costs(direction, x_shape, filters, window, groups, dtype)

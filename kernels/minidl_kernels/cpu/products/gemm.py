@@ -22,6 +22,7 @@ from minidl_kernels.cpu.products.gemm_kernel import ROW_BLOCK, Axis, Plan
 from minidl_kernels.cpu.products.microkernel import microkernel_for, panel_width, round_up
 from minidl_kernels.interface import Array
 
+GROUP_PIECE = 1 << 15  # elements
 PACKED_BYTES = VECTOR_BYTES << 13  # half of the second-level cache that comes with such vectors
 
 
@@ -127,7 +128,7 @@ def _choose_blocks(gemm: Gemm, dtype: np.dtype[Any], is_packed: bool) -> tuple[i
         deepest = depth
     elif gemm.a_depth.inner_stride != 1 or (rows <= 256 and depth * columns > 32 * elements):
         # Neither matrix is used often enough to hide its reading: take both in memory order.
-        deepest = 128 if max(columns, gemm.a_depth.inner_stride) >= 128 else 256
+        deepest = 256 if max(columns, gemm.a_depth.inner_stride) < 128 else 128
     else:
         deepest = elements // 128
     depth_block = -(-depth // -(-depth // deepest))
@@ -151,4 +152,11 @@ def _choose_splits(
         return per_split * -(-gemm.groups * max(splits) // num_threads)
 
     options = [(1, 1, 1), (num_threads, 1, 1), (1, num_threads, 1)]
-    return min(options + [(1, 1, num_threads)] * can_split_depth, key=cycles)
+    best = min(options + [(1, 1, num_threads)] * can_split_depth, key=cycles)
+    # Groups share cache lines, so they take turns on each piece of the image while it is cached.
+    pieces = num_threads * -(
+        -max(rows, depth) * gemm.groups * columns // (num_threads * GROUP_PIECE)
+    )
+    if gemm.groups > 1 and pieces > num_threads and (rows > depth or can_split_depth):
+        return (pieces, 1, 1) if rows > depth else (1, 1, pieces)
+    return best

@@ -115,7 +115,7 @@ def gemm(
     splits = plan.row_splits * plan.column_splits * plan.depth_splits
     first_item, last_item = share(thread_id, num_threads, plan.groups * splits)
     for item in range(first_item, last_item):
-        group, split = item // splits, item % splits
+        split, group = item // plan.groups, item % plan.groups
         rows = _split_range(split, plan.row_splits, plan.rows, np.int64(TILE_ROWS))
         column_start, column_stop = _split_range(
             split, plan.column_splits, plan.columns, TILE_VECTORS * lanes(a)
