@@ -17,6 +17,7 @@ from minidl_kernels.cpu.jit.simd import (
     load,
     load_masked,
     load_vector,
+    prefetch,
     store_vector,
     zeros,
 )
@@ -108,6 +109,8 @@ def _skinny_axpy(
                 f1, f2, f3 = (factors[1], factors[2], factors[3]) if unrolled else (f0, f0, f0)
                 for j in range(0, columns, lanes(a)):
                     remaining = columns - j
+                    for ahead in range(4 + i, 8, rows):  # the passes take turns with the next four
+                        prefetch(source, ahead * columns + j)
                     vector = load_vector(a, source, j, remaining)
                     total = axpy(f0, vector, load_vector(a, target, j, remaining))
                     if unrolled:
@@ -141,6 +144,8 @@ def _skinny_dot(
     for j in range(first, last):
         sums, row = zeros(a, rows, 2), at(b, j * depth)
         for k in range(0, tail_start, width):
+            prefetch(row, k + 1024)
+            prefetch(row, k + 1024 + lanes(a))
             sums = _add_product(sums, load(at(a, k), rows, 2, depth), load(at(row, k), rows, 2, 0))
         if tail_start < depth:
             tail = load_masked(at(a, tail_start), rows, 2, depth, depth - tail_start)
