@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[1]
 
 # Lowest first. A part may import from itself and from earlier rows, not from its own row.
 KERNELS = [
-    "window threads buffers noise sparse graph",
+    "window threads noise sparse graph formulas",
+    "buffers",
     "interface",
     "tracing",
     "reference special",

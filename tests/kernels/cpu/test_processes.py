@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 TRAIN_EVERYWHERE = """
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
-import numba, numpy as np
+import numpy as np
 import minidl as md
 from minidl import nn, optim
 
@@ -40,7 +40,7 @@ if __name__ == "__main__":
     for method in "fork", "spawn":
         with multiprocessing.get_context(method).Pool(2) as pool:
             results += pool.map_async(train, range(2)).get(300)
-    print(numba.threading_layer(), len(results), len(set(results)))
+    print(len(results), len(set(results)))
 """
 
 DOUBLE = """
@@ -70,13 +70,38 @@ def double(dtype="float32", **environment):
     return start("-c", DOUBLE.format(dtype=dtype), **environment)
 
 
-@pytest.mark.parametrize("layer", ["omp", "workqueue"])
-def test_threads_forks_and_spawns_train_to_the_same_bits(tmp_path, layer):
-    if layer == "omp":
-        pytest.importorskip("numba.np.ufunc.omppool", exc_type=ImportError)
+def test_threads_forks_and_spawns_train_to_the_same_bits(tmp_path):
     (tmp_path / "script.py").write_text(TRAIN_EVERYWHERE)
-    out, _ = finish(start(tmp_path / "script.py", NUMBA_THREADING_LAYER=layer))
-    assert out == f"{layer} 9 1"
+    out, _ = finish(start(tmp_path / "script.py"))
+    assert out == "9 1"
+
+
+PREDICT_AFTER_A_FORK = """
+import os, signal
+import numpy as np
+import minidl as md
+from minidl import nn
+from minidl.accel.capturing import automatic
+
+md.set_threads(2)
+x = np.random.default_rng(1).random((32, 20, 20, 3))
+model = nn.Sequential(nn.Conv2D(16, 3, activation="relu"), nn.Flatten(), input_shape=(20, 20, 3))
+predictions = lambda: {md.predict(model, x).outputs.tobytes() for _ in range(4)}
+expected = predictions()
+for in_use in False, True:  # by a thread that the child does not have
+    if in_use:
+        automatic._kept[model].lock.acquire()
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os._exit(predictions() != expected)
+    print(len(expected), os.waitpid(child, 0)[1])
+"""
+
+
+@pytest.mark.accel
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_predicts_with_its_parents_graphs():
+    assert finish(start("-c", PREDICT_AFTER_A_FORK))[0].split() == ["1", "0"] * 2
 
 
 def test_processes_fill_a_cold_cache_at_once_and_only_once(tmp_path):

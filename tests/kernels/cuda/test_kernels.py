@@ -70,6 +70,7 @@ def test_max_pool_of_more_than_256_taps(cuda):
 
 def test_formulas_treat_special_values_as_numpy_does(cuda):
     names = tracing.ARITHMETIC + tracing.COMPARISONS + tracing.LOGIC + tracing.FUNCTIONS
+    names += ("rounded_multiply",)
     assert set(codegen.EXPRESSIONS) == set(names)
     assert {step[0] for step in tracing.trace(every_function, 2).steps} >= set(names)
     values = np.float32([0, -0.0, 1, -2.5, 1e-3, 30, np.inf, -np.inf, np.nan])

@@ -6,6 +6,7 @@ from minidl import optim
 from minidl.ops.activations import Tanh
 from minidl_kernels import Activation, ConvBlock, SparseMatrix, Update, Window, get_backend
 from minidl_kernels.special import erfc
+from minidl_kernels.tracing import rounded
 from tests.arrays import assert_close, normal
 
 TANH = Activation("tanh", Tanh.forward, Tanh.backward)
@@ -19,6 +20,7 @@ def every_function(a, b):
         *(abs(a), np.sign(a), np.sqrt(a), np.exp(a), np.log(a), np.tanh(a), erfc(a)),
         *(np.where(test, 2.0, -np.inf) for test in (a < b, a <= b, a > b, a >= b, a == b, a != b)),
         np.where((a < 1) & (b < 1) | ~(a < b), np.inf, np.nan),
+        rounded(a * b) + a,
     )
 
 
