@@ -93,10 +93,10 @@ def _python_api(name: str, *argument_types: Any) -> Any:
 
 
 class _Pool:
-    """It serves one caller at a time."""
+    """It serves one thread at a time. A signal's handler may call it while the lock is held."""
 
     def __init__(self) -> None:
-        self.lock, self.mailboxes, self.run_jobs = threading.Lock(), array("q"), None
+        self.lock, self.mailboxes, self.run_jobs = threading.RLock(), array("q"), None
 
     def grow(self, num_threads: int) -> None:
         pointer = types.CPointer(types.int64)
