@@ -45,6 +45,21 @@ def check_block(draw, algorithm, x_shape, filters, window, pool, groups=1):
     assert abs(picked.sum() - largest.sum()) <= 1e-5 * abs(largest).sum()
 
 
+def gated_sum(y, row, other, number):
+    return Sigmoid.forward(y * row + other) * number + y
+
+
+def check_epilogue(draw, algorithm, x_shape, filters, window, groups=1):
+    from minidl_kernels.cpu.products.epilogue import epilogue_for
+
+    x, w, bias = draw(*x_shape), draw(*window.size, x_shape[3] // groups, filters), draw(filters)
+    plain = REFERENCE.conv2d(*wide(x, w, bias), window, groups)
+    operands = draw(filters), draw(*plain.shape)
+    epilogue = epilogue_for(gated_sum, [*operands, 3.0], plain.shape, x.dtype)
+    y, _ = algorithm.conv_block(x, w, bias, window, groups, False, None, epilogue)
+    agree(y, gated_sum(plain, *wide(*operands), 3.0))
+
+
 def check_sparse(draw, x_shape, filters, window, pool, input_grad):
     from minidl_kernels.cpu.products import sparse_backward
 
@@ -121,6 +136,7 @@ def sweep():
                 for algorithm in implicit_im2col, winograd:
                     check_convolution(draw, algorithm, shape, filters, same)
                     check_block(draw, algorithm, shape, filters, same, pool)
+                    check_epilogue(draw, algorithm, shape, filters, same)
                 check_convolution(
                     draw, depthwise, shape, channels, same._replace(stride=(2, 1)), channels
                 )

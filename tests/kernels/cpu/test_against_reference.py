@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 
 import minidl as md
 from minidl_kernels import Window, get_backend, threads
-from minidl_kernels.cpu.products import cost_model, implicit_im2col, sparse_backward, winograd
+from minidl_kernels.cpu.jit.simd import lanes_in
+from minidl_kernels.cpu.products import (
+    cost_model,
+    depthwise,
+    implicit_im2col,
+    sparse_backward,
+    winograd,
+)
 from minidl_kernels.cpu.products.winograd_transforms import KERNEL_SIZES, tile_sizes
 from tests.kernels.cpu import checks
 from tests.kernels.cpu.guards import guarding
@@ -101,6 +108,60 @@ def test_winograd(monkeypatch, size, tile, shape, filters, before, after, side):
         for pool in (Window((n, n), (n, n)) for n in (2, 3, 4)):
             if tile % pool.size[0] == 0 and fits(pool, window.output_shape(shape, 1)):
                 checks.check_block(draw, winograd, shape, filters, window, pool)
+
+
+def check_depthwise(shape, window, group, side):
+    groups = max(shape[3] // group, 2)
+    shape = (*shape[:3], groups * group)
+    assume(fits(window, shape) and depthwise.supports(shape, shape[3], window, groups, FLOAT))
+    with guarding(side) as draw:
+        checks.check_convolution(draw, depthwise, shape, shape[3], window, groups)
+
+
+# A stencil is compiled for each width, stride and dilation along a row, each group size, and each
+# number of channels below a vector's. These are those settings, with the images' width.
+STENCILS = [(3, 1, 1, 1, 37, 14), (3, 2, 2, 1, 3, 9), (2, 1, 1, 4, 20, 8)]
+
+
+@pytest.mark.parametrize("size, stride, dilation, group, channels, width", STENCILS)
+@settings(max_examples=15)
+@given(images(), windows(pairs(1, 5), pairs(1, 3)), sides)
+def test_depthwise(size, stride, dilation, group, channels, width, shape, drawn, side):
+    columns = (size, stride, dilation, 1, 1)
+    window = Window(*((pair[0], column) for pair, column in zip(drawn, columns, strict=True)))
+    check_depthwise((*shape[:2], width, channels), window, group, side)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", [n for n in (1, 2, 4, 8, 16) if n <= lanes_in(FLOAT)])
+@settings(max_examples=settings.default.max_examples // 6)
+@given(st.data(), sides)
+def test_depthwise_with_any_stencil(group, data, side):
+    shape = data.draw(st.tuples(st.integers(1, 3), *[st.integers(5, 23)] * 2, st.integers(2, 45)))
+    check_depthwise(shape, data.draw(windows(pairs(1, 7), pairs(1, 3))), group, side)
+
+
+@pytest.mark.parametrize("group, stride", [(1, 2), (2, 1)])
+def test_depthwise_passes_a_gradient_check(group, stride):
+    rng, groups = np.random.default_rng(0), 10 // group
+    x, w, bias = (rng.standard_normal(shape) for shape in [(2, 7, 6, 10), (3, 3, group, 10), 10])
+    assert depthwise.supports(x.shape, 10, Window((3, 3), (stride, stride)), groups, x.dtype)
+
+    def block(x, w, bias):
+        return md.relu(md.conv2d(x, w, bias, stride=stride, padding="same", groups=groups))
+
+    assert md.gradcheck(block, x, w, bias, samples=30)
+
+
+@pytest.mark.parametrize("algorithm", [implicit_im2col, winograd, depthwise])
+@settings(max_examples=10)
+@given(images(17), st.integers(17, 70), sides)
+def test_epilogues(algorithm, shape, filters, side):
+    window, groups = Window((3, 3), before=(1, 1), after=(1, 1)), 1
+    if algorithm is depthwise:
+        shape, groups = (*shape[:2], 14, filters), filters
+    with guarding(side) as draw:
+        checks.check_epilogue(draw, algorithm, shape, filters, window, groups)
 
 
 @pytest.mark.parametrize("algorithm", [implicit_im2col, winograd])
