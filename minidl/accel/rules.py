@@ -95,7 +95,9 @@ def _conv_block(link: Link) -> Plan | None:
     while type(op := link.op) is not Conv2d:
         swaps = isinstance(op, Activate) and op.monotone and op.activation.uses_output
         part = "pool" if type(op) is MaxPool2d else "activation" if swaps else None
-        if part is None or part in parts or not (earlier := link.pending(0)) or earlier.users > 1:
+        if part is None or part in parts or not (earlier := link.pending(0)):
+            return None
+        if earlier.users > 1 or earlier.tensor() is not None:  # such as a U-Net's skip connection
             return None
         skipped.append(link.sources[0])
         parts[part], link = op, earlier
@@ -135,8 +137,11 @@ class _Region:
                 self.skipped += filter(None, [user.sources[position]])
 
     def _can_lead(self, link: Link) -> bool:
-        has_grads = any(self.last.needs_grad)
-        return type(link.op) is BatchNorm or (type(link.op) is Conv2d and not has_grads)
+        if type(link.op) is not Conv2d:
+            return type(link.op) is BatchNorm
+        # Reading a value in between, as a residual sum may, would repeat the convolution.
+        between = [x for x in (link, *self.inside) if x is not self.last]
+        return not any(self.last.needs_grad) and all(x.tensor() is None for x in between)
 
     def _number(self, value: Any, source: Node | None) -> int:
         """How a step refers to an operand. Its steps, or it as a leaf, are listed on first use."""

@@ -36,8 +36,8 @@ def test_an_unwatched_chain_does_run_fused(monkeypatch):
     backend, blocks = get_backend("cpu"), []
     run = backend.conv_block
     monkeypatch.setattr(backend, "conv_block", lambda *a: blocks.append(a[-1]) or run(*a))
-    _, steps = chain("cpu")
-    steps[2].sum().backward()
+    last = chain("cpu")[1][2]
+    last.sum().backward()
     assert [(block.activation.name, block.pool.size) for block in blocks] == [("relu", (2, 2))]
 
 
