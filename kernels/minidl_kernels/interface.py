@@ -103,6 +103,10 @@ class Backend(ABC):
         """New arrays from these, by any function in terms of `xp`. A graph can repeat the call."""
         return function(*arrays)
 
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        """For an `x` that may be strided, where it makes a copy, which a graph has to repeat."""
+        return x.reshape(shape)
+
     def index(self, x: Array, index: tuple[Any, ...]) -> Array:
         """`x[index]`, with NumPy's rules and errors. Arrays in the index are NumPy's."""
         return np.asarray(x[index])

@@ -147,4 +147,6 @@ class MatMul(Op):
         )
 
     def product(self, a: Array, b: Array) -> Array:
-        return self.backend.matmul(a, b) if a.ndim == b.ndim == 2 else a @ b
+        if a.ndim == b.ndim == 2:
+            return self.backend.matmul(a, b)
+        return self.backend.compute(lambda a, b: a @ b, a, b)  # type: ignore[no-any-return]

@@ -22,12 +22,12 @@ class Reshape(Op):
     def forward(self, x: Array) -> Array:
         self.x_shape = x.shape
         try:
-            return x.reshape(self.shape)
+            return self.backend.reshape(x, self.shape)
         except ValueError:
             raise ShapeError(f"cannot reshape {x.shape} into {self.shape}") from None
 
     def backward(self, grad: Array) -> Gradients:
-        return [grad.reshape(self.x_shape)]
+        return [self.backend.reshape(grad, self.x_shape)]
 
 
 class Transpose(Op):

@@ -20,7 +20,8 @@ class MeanError(Op):
 
     def forward(self, a: Array, b: Array) -> Array:
         self.a, self.b = a, b
-        (total,) = self.backend.channel_sums(self.error, a.reshape(-1, 1), b.reshape(-1, 1))
+        columns = [self.backend.reshape(x, (-1, 1)) for x in (a, b)]
+        (total,) = self.backend.channel_sums(self.error, *columns)
         return self.backend.map(np.divide, total, float(a.size)).reshape(())
 
     def backward(self, grad: Array) -> Gradients:

@@ -23,13 +23,14 @@ class LayerNorm(Op):
         self.eps = eps
 
     def forward(self, x: Array, weight: Array, bias: Array) -> Array:
-        self.rows, self.weight = x.reshape(-1, len(weight)), weight
+        self.rows, self.weight = self.backend.reshape(x, (-1, len(weight))), weight
         y, self.statistics = self.backend.layer_norm(self.rows, weight, bias, self.eps)
         return y.reshape(x.shape)
 
     def backward(self, grad: Array) -> Gradients:
         saved = self.rows, self.statistics, self.weight
-        dx, *others = self.backend.layer_norm_grads(grad.reshape(self.rows.shape), *saved)
+        rows = self.backend.reshape(grad, self.rows.shape)
+        dx, *others = self.backend.layer_norm_grads(rows, *saved)
         return dx.reshape(grad.shape), *others
 
 
@@ -43,7 +44,7 @@ class GroupNorm(Op):
 
     def forward(self, x: Array, weight: Array, bias: Array) -> Array:
         backend, shape = self.backend, x.shape
-        x = x.reshape(len(x), math.prod(shape[1:-1]), shape[-1])
+        x = backend.reshape(x, (len(x), math.prod(shape[1:-1]), shape[-1]))
         self.x, self.weight = x, weight
         self.group_mean = partial(_group_mean, self.groups, x.shape[1])
         self.mean = mean = backend.compute(self.group_mean, *backend.image_sums(lambda x: [x], x))
@@ -57,7 +58,7 @@ class GroupNorm(Op):
 
     def backward(self, grad: Array) -> Gradients:
         backend, x, mean, shape = self.backend, self.x, self.mean, grad.shape
-        grad = grad.reshape(x.shape)
+        grad = backend.reshape(grad, x.shape)
         sums = backend.image_sums(lambda g, x, mean: (g, g * (x - mean)), grad, x, mean)
         small = self.group_mean, *sums, self.scale, self.weight
         factor, offset, slope, *others = backend.compute(_from_sums, *small)

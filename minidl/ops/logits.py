@@ -65,7 +65,7 @@ def _keeps_rows(trail: Probabilities) -> bool:
         return trail.axis == len(shape) - 1
     classes = shape.pop(trail.axis)
     numbers = np.arange(trail.logits.size).reshape(*shape, classes)
-    numbered = Tensor.wrap(np.moveaxis(numbers, -1, trail.axis))
+    numbered = Tensor(np.moveaxis(numbers, -1, trail.axis))
     places = trail._replace(steps=steps).rearrange(numbered).numpy()
     if places.shape[-1:] != (classes,):
         return False

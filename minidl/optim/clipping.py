@@ -34,7 +34,7 @@ def check_max_norm(value: Any, name: str) -> None:
 
 
 def _sum_of_squares(x: Tensor) -> Tensor:
-    (total,) = x.backend.channel_sums(lambda x: [x * x], x.array.reshape(x.size, 1))
+    (total,) = x.backend.channel_sums(lambda x: [x * x], x.backend.reshape(x.array, (x.size, 1)))
     return Tensor.wrap(total, x.device)
 
 

@@ -87,6 +87,7 @@ class Im2colBackend(ReferenceBackend):
         return constant(out)
 
     overwrite = staticmethod(recorded(NUMPY.overwrite))
+    reshape = staticmethod(recorded(NUMPY.reshape))
 
     def download(self, array: Array) -> Array:
         if recorders and (graph := recorder()) and not graph.is_constant(array):
