@@ -152,7 +152,9 @@ class Storage:
 
     def numpy(self) -> Array:
         """The values as of now: read-only, and they never change later."""
-        return read_only(self.backend.download(self.array))
+        values = self.backend.download(self.array)
+        in_graph = self.static_buffer() and self.device == "cpu"  # which goes on writing to it
+        return read_only(values.copy() if in_graph else values)
 
     def item(self) -> Any:
         if self.size != 1:
