@@ -47,7 +47,7 @@ class Constants:
         else:
             is_value = isinstance(value, (*VALUES, slice))
             self.hash.update(
-                repr(value if is_value else id(value) * isinstance(value, type)).encode()
+                repr(value if is_value else id(value) * isinstance(value, type | np.ufunc)).encode()
             )
 
     def check_draws(self) -> None:
