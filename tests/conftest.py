@@ -9,8 +9,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import minidl as md
+from minidl.accel.capturing.recording import Recording
 from minidl.cli import main
-from minidl_kernels.cuda.runtime import graphs
 from tests.kernels.cuda import devices
 
 pytest_plugins = ["tests.stages"]
@@ -74,9 +74,14 @@ def gpu():
 
 @pytest.fixture
 def replays(monkeypatch):
-    """Has an item for each launch of a captured graph."""
-    launched, launch = [], graphs.CudaGraph.launch
-    monkeypatch.setattr(graphs.CudaGraph, "launch", lambda graph: launched.append(launch(graph)))
+    """Has an item for each launch of a captured graph, on either device."""
+    launched, replay = [], Recording.replay
+
+    def counted(recording, arguments):
+        launched.append(recording.backend.device)
+        return replay(recording, arguments)
+
+    monkeypatch.setattr(Recording, "replay", counted)
     return launched
 
 

@@ -63,7 +63,6 @@ class CpuGraph(Graph):
         self.problem: str | None = None
         self.regions: dict[int, Region] = {}  # by the id of the owner, as long as that lives
         self.kept: list[Any] = []
-        self.inputs: list[Array] = []
         self.sizes: list[int] = []  # of the blocks of memory, the inputs' first
         self.tenants: dict[int, Region] = {}  # each scratch block's latest, the most recent last
         self.jobs, self.num_threads = array("q"), 1
@@ -74,9 +73,8 @@ class CpuGraph(Graph):
     # What arrays are
 
     def add_input(self, x: Array) -> None:
-        """Before any scratch."""
+        """Before any scratch. The caller holds it until the recording ends."""
         self.regions[id(x)] = Region(x, "input", len(self.sizes))
-        self.inputs.append(x)
         self.sizes.append(x.nbytes)
 
     def add_fixed(self, x: Array, kind: Kind = "fixed", keep: bool = True) -> None:

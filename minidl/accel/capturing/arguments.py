@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from minidl.accel.capturing.arrays import ArrayArgument
 from minidl.core import graph
 from minidl.core.tensor import Tensor, apply
 from minidl.errors import CaptureError
@@ -25,12 +26,14 @@ class Arguments:
         if not self.can_replay:
             return
         self.backend = next(filter(is_on_gpu, tensors), tensors[0]).backend
-        if self.backend.device == "cpu":
-            # The CPU reads arguments where they are, and a plain function takes anything.
-            in_order = all(x.array.flags.c_contiguous for x in tensors)
-            self.can_replay = self.backend.captures and in_order and all(map(_suits, self.values))
+        if self.backend.device != "cpu":
+            self.values = [*map(_for_gpu, self.values)]
+            return
+        # The CPU reads arguments where they are, and a plain function takes anything.
+        self.can_replay = self.backend.captures and all(map(_suits, self.values))
+        self.can_replay = self.can_replay and all(x.array.flags.c_contiguous for x in tensors)
         if self.can_replay:
-            self.values = list(map(_checked, self.values))
+            self.values = [ArrayArgument.of(x) if type(x) is np.ndarray else x for x in self.values]
 
     def signature(self) -> Hashable:
         """All that a step's Python and its kernels can learn without reading a tensor."""
@@ -48,16 +51,20 @@ def is_on_gpu(x: Any) -> bool:
 
 
 def _suits(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
+    if type(value) is np.ndarray:
         return value.dtype.kind in "biu" or value.dtype == np.float32  # which a tensor keeps
-    return isinstance(value, Hashable) and not isinstance(value, tuple)
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return not isinstance(value, tuple)
 
 
-def _checked(value: Any) -> Any:
+def _for_gpu(value: Any) -> Any:
     numbers = isinstance(value, list) and not any(isinstance(x, Tensor) for x in value)
     if numbers or isinstance(value, np.ndarray):
-        return ArrayArgument(value)
-    if isinstance(value, tuple) or not isinstance(value, Hashable):
+        return Tensor(value)
+    if not _suits(value):
         kind = type(value).__name__
         raise TypeError(f"a captured step cannot look inside a {kind}: pass its parts one by one")
     return value
@@ -65,24 +72,17 @@ def _checked(value: Any) -> Any:
 
 def _fingerprint(x: Any) -> tuple[Any, ...]:
     if isinstance(x, Tensor):
-        return x.device, x.shape, x.dtype, x.role, x.preprocessing
+        return type(x), x.device, x.shape, x.dtype, x.role, x.preprocessing
     return type(x), x
 
 
 def placeholder(x: Tensor, array: Array) -> Tensor:
     """A new tensor that is like `x`, but holds this array."""
-    tensor = (ArrayArgument if type(x) is ArrayArgument else Tensor).wrap(array, x.device)
+    tensor = Tensor.wrap(array, x.device)
+    if isinstance(x, ArrayArgument):
+        tensor = ArrayArgument.of(x.given, array)
     tensor.role, tensor.preprocessing = x.role, x.preprocessing
     return tensor
-
-
-class ArrayArgument(Tensor):
-    """An argument that was an array. A step may still use it as one, which reads its values."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(name)
-        return getattr(self.numpy(), name)
 
 
 class HostArgument(Tensor):
@@ -107,6 +107,14 @@ class HostArgument(Tensor):
         return apply(FromHost(self.numpy, self.shape, wanted, device))
 
 
+def _allows_backward(x: Tensor) -> bool:
+    """Its own node does not tell: a loss goes round a softmax, so `backward` never frees it."""
+    try:
+        return bool(x.node and graph.topological_order(x.node))
+    except RuntimeError:
+        return False
+
+
 def map_tensors(result: Any, take: Callable[[Tensor], Array]) -> Any:
     """A step's result with new tensors, cut off from its graph, that hold `take(old tensor)`."""
     if type(result) in (tuple, list):
@@ -115,14 +123,14 @@ def map_tensors(result: Any, take: Callable[[Tensor], Array]) -> Any:
         return {name: map_tensors(part, take) for name, part in result.items()}
     if result is None:
         return None
-    if not isinstance(result, Tensor):
+    if not isinstance(result, Tensor) or type(result) is ArrayArgument:
         raise CaptureError(
             "a captured step may return tensors, also in tuples, lists and dicts, but no "
             + type(result).__name__
         )
-    if result.device == "cpu" and result.node and not result.node.error:
+    if result.device == "cpu" and _allows_backward(result):
         raise CaptureError("its caller may yet call backward on a result")
-    tensor = Tensor.wrap(take(result), result.device)
+    tensor = placeholder(result, take(result))
     if trail := result.probabilities:
         factors = tuple(placeholder(x, take(x)) for x in trail.factors)
         tensor.probabilities = trail._replace(

@@ -29,7 +29,10 @@ def for_batches(run: Forward, model: Module, count: int) -> Forward:
 
 def for_calls(run: Forward, model: Module, count: int) -> Forward:
     """The same, where more calls may follow. The CPU's graphs hold no scratch, so they are kept."""
-    if model.device != "cpu" or not is_pure(model):
+    if not is_pure(model):
+        return for_batches(run, model, count)
+    if model.device != "cpu":
+        _kept.pop(model, None)  # they hold the weights that it had there
         return for_batches(run, model, count)
     if model not in _kept:
         _kept[model] = Captured(for_batches(run, model, 0), automatic=True, max_plans=KEPT_PLANS)

@@ -8,7 +8,8 @@ replayed, for as long as all that it depends on stays as it was.
 import functools
 import math
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
@@ -75,15 +76,28 @@ class Captured:
         if accel.enabled and sharing.COUNTS_ARE_EXACT and not watched:
             arguments = Arguments(given, named)
             if arguments.can_replay:
-                with self.lock:
-                    if results := self.follow_plan(arguments):
+                with self.turn() as is_ours:
+                    if is_ours and (results := self.follow_plan(arguments)):
                         return results[0]
+                if arguments.backend.device != "cpu":  # where arrays always arrive as tensors
+                    return arguments.call(self.step, arguments.values)
         return self.step(*given, **named)
+
+    @contextmanager
+    def turn(self) -> Iterator[bool]:
+        """Nobody waits for it: the thread that has it may be slow, or gone after a fork."""
+        is_ours = self.lock.acquire(blocking=False)
+        try:
+            yield is_ours
+        finally:
+            if is_ours:
+                self.lock.release()
 
     def follow_plan(self, arguments: Arguments) -> list[Any]:
         """The step's result in a list, which is empty if the step is still to run plainly."""
-        key = arguments.signature()
-        plan = self.plans[key] = self.plans.pop(key, Plan())
+        key, is_full = arguments.signature(), len(self.plans) == self.max_plans
+        # Arguments that are new each time, such as a step's number, are not worth rehearsing.
+        plan = self.plans[key] = self.plans.pop(key, Plan(plain_calls=is_full))
         if len(self.plans) > self.max_plans:
             del self.plans[next(iter(self.plans))]
         try:
@@ -116,8 +130,6 @@ class Captured:
                     "each call leaves a new tensor or gradient behind. Return tensors instead of "
                     "storing them, and update or freeze every weight within the step"
                 )
-            if self.automatic and not last.is_pure:
-                raise _refusal("some of its Python may have to run every time")
             if last.repeats and not last.unsettled and last.still_holds():
                 plan.rehearsal = None
                 return self.record(plan, arguments, last)
@@ -131,6 +143,8 @@ class Captured:
         rehearsal, plan.rehearsal = Rehearsal(plan.rehearsal, self.automatic), None
         result = rehearsal.run(self.step, arguments)
         try:
+            if self.automatic and not rehearsal.is_pure:
+                raise _refusal("some of its Python may have to run every time")
             result = map_tensors(result, lambda tensor: tensor.array)
         except CaptureError:
             if not self.forgives(arguments):
@@ -138,6 +152,9 @@ class Captured:
             plan.give_up()
             return result
         rehearsal.finish()
+        # On the CPU a step may yet prove to be a plain function, which keeps its gradients.
+        if arguments.backend.device != "cpu" or any(p.recording for p in self.plans.values()):
+            rehearsal.forget_gradients()
         plan.rehearsal = rehearsal
         return result
 

@@ -1,8 +1,6 @@
 """How each device records a step. A GPU only lists its kernels; the CPU runs them as it goes."""
 
-import copy
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +11,15 @@ from minidl.accel.capturing.rehearsal import Rehearsal, alive
 from minidl.accel.updates import NextSettings
 from minidl.core import constant, hooks
 from minidl.core.graph import Op, grad_mode
-from minidl.core.movement import Reshape
 from minidl.core.tensor import Tensor, record
 from minidl.errors import CaptureError
 from minidl.ops.host import FromHost, HostCall
 from minidl.runtime.storage import Deferred
+from minidl.runtime.watching import Access
 from minidl_kernels import Array
 
 HostCallback = Callable[[], object]
+IN_NUMPY = {constant.Logical, constant.ArgMax}  # ops that call it themselves. None has a gradient
 
 
 class GpuRecording(Recording):
@@ -39,6 +38,7 @@ class GpuRecording(Recording):
                 self.finish(self.call(step, arguments))
         finally:
             self.return_to_buffers()
+            last.forget_gradients()
 
     def input_for(self, x: Tensor) -> Tensor:
         return super().input_for(x) if is_on_gpu(x) else HostArgument(x)
@@ -99,6 +99,8 @@ class CpuRecording(Recording):
                 return result
             del result  # an array that outlives the recording keeps its memory
             self.return_to_buffers()
+            if not graph.problem:
+                self.rehearsal.forget_gradients()
         self.inputs = []
         return self.results()
 
@@ -113,24 +115,17 @@ class CpuRecording(Recording):
             given = [x.array for x in op.arguments if isinstance(x, Tensor)]
             return record(op, inputs, graph.call(_with_arrays(op), *given))
         elif type(op) in IN_NUMPY:
-            _record_methods(op, graph)
-        for x in filter(_is_tensor, inputs):
-            if not isinstance(x._value, Deferred):
-                graph.account_for(x._value)
+            return record(op, inputs, graph.call(op.forward, *[x.array for x in inputs]))
         return run(op, inputs)
+
+    def note(self, what: Any, access: Access) -> None:
+        """A copy of an array that NumPy made, such as a result's, would pass for a constant."""
+        super().note(what, access)
+        if access == "read" and not isinstance(what._value, Deferred):
+            self.graph.account_for(what._value)
 
     def launch(self, arguments: Arguments) -> None:
         self.graph.launch(*[x.array for x in arguments.values if isinstance(x, Tensor)])
-
-
-# Ops that call NumPy themselves, and keep no array for their gradient.
-IN_NUMPY = {Reshape, constant.Logical, constant.ArgMax}
-
-
-def _record_methods(op: Op, graph: Any) -> None:
-    twin = copy.copy(op)
-    for name in "forward", "backward":
-        setattr(op, name, partial(graph.call, getattr(twin, name)))
 
 
 def _is_tensor(x: Any) -> bool:

@@ -102,7 +102,6 @@ class Recording(Watcher):
     def return_to_buffers(self) -> None:
         for tensor, buffer in self.pairs():
             tensor._value, tensor.device = buffer.array, buffer.device
-        self.rehearsal.forget_gradients()
 
     def note(self, what: Any, access: Access) -> None:
         if access == "made":

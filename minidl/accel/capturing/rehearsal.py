@@ -35,6 +35,7 @@ class Rehearsal(Watcher):
         self.digest: bytes | None = None
         self.places: list[Place] = []
         self.written: list[weakref.ref[Tensor]] = []
+        self.with_gradients: set[int] = set()  # the ids of those, until they lose their gradients
 
     def run(self, step: Callable[..., Any], arguments: Arguments) -> Any:
         """Call `finish` once the result has let go of the step's own tensors."""
@@ -58,19 +59,22 @@ class Rehearsal(Watcher):
                 if "written" in self.uses[id(proxy)][1]:
                     given.replace(proxy.array)
                     self.changes_arguments = True
+                if proxy.node and proxy.is_leaf and arguments.backend.device == "cpu":
+                    given.requires_grad, given.grad = True, proxy.grad  # its caller may want it
 
     def finish(self) -> None:
         self.written = [ref for ref, uses in self.uses.values() if "written" in uses]
-        self.forget_gradients()
+        self.with_gradients = {*map(id, alive(self.written))}
+        for tensor in alive(self.written):  # a replay forgets these, so they are not left behind
+            self.uses.pop(id(tensor.grad), None)
         if self.constants:
             self.compare(self.constants.digest())
         self.roots, self.last = [], None
         if self.unsettled and self.has_left_tensors():
             gc.collect()  # they may be garbage
         self.unsettled = self.unsettled + 1 if self.has_left_tensors() else 0
-        external = alive([ref for ref, _ in self.uses.values()])
-        self.external = [*map(weakref.ref, external)]
-        self.frozen = [tensor.node is None for tensor in external]
+        self.external = [ref for ref, _ in self.uses.values() if ref() is not None]
+        self.gradients = self.gradient_states()
         self.fingerprint = _Fingerprint(_alive_parts(self))
 
     def compare(self, digest: bytes | None) -> None:
@@ -79,7 +83,7 @@ class Rehearsal(Watcher):
         tallies = {place.name for place in changes}
         self.places = [place for place in after.places if place.name not in tallies]
         self.digest = digest
-        is_steady = all(map(after.is_tally, changes)) and not after.is_too_large
+        is_steady = all(map(after.is_tally, changes)) and after.can_be_watched
         self.repeats = bool(is_steady and digest and self.last and digest == self.last.digest)
         del self.before
 
@@ -90,6 +94,8 @@ class Rehearsal(Watcher):
     def note_op(self, run: hooks.Run, op: Op, inputs: Sequence[Any]) -> Tensor:
         if isinstance(op, Step):
             self.note(op.optimizer, "consulted")
+            for weight in op.optimizer.params:  # one may yet get a gradient outside the step
+                self.note(weight, "read")
         return run(op, inputs)
 
     def note(self, what: Any, access: Access) -> None:
@@ -110,18 +116,22 @@ class Rehearsal(Watcher):
         """A replay has none to hand out: they are in its scratch space."""
         for tensor in alive(self.written):
             tensor.grad = None
+        self.with_gradients = set()
+
+    def gradient_states(self) -> list[tuple[bool, bool]]:
+        """Whether each tensor is frozen, and whether `backward` would find nothing to add to."""
+        kept = self.with_gradients
+        return [(x.node is None, x.grad is None or id(x) in kept) for x in alive(self.external)]
 
     def has_left_tensors(self) -> bool:
         return any("made" in uses and ref() is not None for ref, uses in self.uses.values())
 
     def still_holds(self) -> bool:
         """Whether the step's Python would find what it found then, tensors' values aside."""
-        tensors = alive(self.external)
         return (
-            [tensor.node is None for tensor in tensors] == self.frozen
+            self.gradient_states() == self.gradients
             and self.fingerprint.matches()
             and not any(map(Place.has_changed, self.places))
-            and all(tensor.grad is None for tensor in alive(self.written))
         )
 
 
