@@ -63,7 +63,7 @@ def fit(
     `clip_norm` limits the length of each step's gradient. `patience` turns on early stopping.
     `checkpoint` is a file written after each epoch, from which `resume=True` carries on exactly.
     Ctrl-C ends the run and keeps the model trained so far.
-    On a GPU, `capture` replays each step as a graph; by default, if all its parts are minidl's own.
+    `capture` replays each step as a graph; by default, if all its parts are minidl's own.
     """
     epochs, batch_size = check_int(epochs, "epochs"), check_int(batch_size, "batch_size")
     hooks = [hook if isinstance(hook, Callback) else EachEpoch(hook) for hook in callbacks]
