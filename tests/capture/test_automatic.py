@@ -192,7 +192,7 @@ def assert_replayed_with_the_same_result(replays, make, pair, optimizer=optim.Ad
         with hooks.attached(lambda run, *call: run(*call)) if not enabled else nullcontext():
             history = md.fit(model, pair, batch_size=2, **options)
             counts.append(len(replays))
-            loss = md.evaluate(model, pair, batch_size=2).loss
+            loss = md.evaluate(model, pair, batch_size=2, loss=options.get("loss")).loss
             counts.append(len(replays))
             outputs = md.predict(model, pair[0], batch_size=2).outputs
             counts.append(len(replays))
@@ -218,6 +218,34 @@ def test_an_imported_model_replays_on_the_cpu(replays, onnx, tmp_path):
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Rprop"])
 def test_each_optimizer_replays_on_the_cpu(replays, name):
     assert_replayed_with_the_same_result(replays, network, PIXELS, getattr(optim, name))
+
+
+ROWS = np.eye(3)[PIXELS[1]]
+WEIGHTED = {"weight": [1, 2, 4], "label_smoothing": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("last", "labels", "loss", "options"),
+    [
+        (nn.Softmax, PIXELS[1], md.cross_entropy, WEIGHTED | {"ignore_index": 2}),
+        (nn.Identity, ROWS, md.cross_entropy, WEIGHTED),
+        (nn.Sigmoid, ROWS, md.binary_cross_entropy, {"pos_weight": md.Tensor([1.0, 2, 3])}),
+        (nn.Identity, ROWS * 9, md.binary_cross_entropy, {"ignore_index": 9, "reduction": "sum"}),
+        (nn.Sigmoid, PIXELS[1], None, {}),
+        (nn.Identity, normal(12, 3), md.mae, {}),
+    ],
+)
+def test_each_loss_replays_on_the_cpu(replays, last, labels, loss, options):
+    loss, pair = loss and functools.partial(loss, **options), (PIXELS[0], labels)
+    assert_replayed_with_the_same_result(replays, lambda: network(last()), pair, loss=loss)
+
+
+def test_a_replay_still_checks_the_range_of_bare_pixels(replays):
+    model = pretrained()
+    md.predict(model, PIXELS[0], batch_size=2)
+    with pytest.raises(ValueError, match=r"takes pixels in 0\.\.1"):
+        md.predict(model, PIXELS[0][:2] - 3, batch_size=2)
+    assert len(replays) == 5
 
 
 @pytest.mark.slow  # for the kernels that they compile

@@ -85,6 +85,12 @@ def an_attribute_that_the_step_does_not_name():
 
 
 @outside
+def an_attribute_that_was_not_there():
+    config = SimpleNamespace()
+    return lambda x: x * getattr(config, "scale", 1), lambda: vars(config).update(scale=3.0)
+
+
+@outside
 def a_bound_method_of_a_dict():
     get = (options := {"scale": 1.0}).get
     return lambda x: x * get("scale"), lambda: options.update(scale=3.0)

@@ -30,7 +30,7 @@ LIBRARIES = {"minidl", "minidl_kernels", "numpy", *sys.stdlib_module_names} - {"
 # What Python or minidl looks up, though the user's code does not name it.
 UNNAMED = {"forward", "function", "rule", "settings", "__wrapped__", "__call__", "__getattr__"}
 UNNAMED |= {"__getitem__", "__iter__", "__len__", "__bool__", "__float__", "__array__", "__enter__"}
-REFLECTIVE = {"getattr", "vars", "asdict", "astuple", "__dict__"}  # may read any attribute
+REFLECTIVE = {"getattr", "hasattr", "vars", "asdict", "astuple", "__dict__"}  # of any attribute
 # These give values that differ from call to call, and from no place that could be watched.
 VOLATILE = {"default_rng", "urandom", "environ", "getenv", "time", "perf_counter", "monotonic"}
 GENERATORS = np.random.Generator, np.random.RandomState, Random
@@ -139,6 +139,7 @@ class Surroundings:
         names = untried & self.names
         if self.names & REFLECTIVE and not isinstance(owner, Optimizer | ModuleType | type):
             names |= untried & spaces[-1].keys()
+            self.places.append(Place(partial(len, spaces[-1]), len(spaces[-1]), ""))
         untried -= names
         for name in names:
             if any(isinstance(space.get(name), MemberDescriptorType) for space in spaces):
