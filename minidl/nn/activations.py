@@ -104,7 +104,10 @@ def check_activation(activation: Activation) -> str | Module | None:
 def activate(activation: str | Module | None, x: Tensor) -> Tensor:
     if activation is None:
         return x
-    return (ACTIVATIONS[activation] if isinstance(activation, str) else activation)(x)
+    if isinstance(activation, str):
+        return ACTIVATIONS[activation](x)
+    y: Tensor = as_module(activation)(x)  # a function may have been assigned since
+    return y
 
 
 class Activated(BuiltIn):

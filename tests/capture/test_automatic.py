@@ -70,6 +70,12 @@ class Noise(nn.Module):
         return x + np.random.default_rng().random()
 
 
+def with_a_function():
+    layer = nn.Dense(3)
+    layer.activation = lambda x: x * 2
+    return layer
+
+
 def patched():
     layer = nn.ReLU()
     layer.forward = functools.partial(lambda x, by: x * by, by=2)
@@ -81,6 +87,7 @@ def patched():
     [
         (Noise, {}),
         (patched, {}),
+        (with_a_function, {}),
         (type("ReLU", (nn.ReLU,), {"__module__": nn.ReLU.__module__}), {}),
         (nn.ReLU, {"loss": functools.wraps(md.cross_entropy)(lambda z, y: md.cross_entropy(z, y))}),
         (nn.ReLU, {"callbacks": [md.training.GradientNorms()]}),
