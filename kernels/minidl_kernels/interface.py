@@ -7,6 +7,7 @@ floats of one call share a type. Inputs may be strided views and are never writt
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -22,6 +23,10 @@ from minidl_kernels.window import Window
 
 Array = NDArray[Any]  # or, on a GPU, a CuPy array
 Shape = tuple[int, ...]
+
+# In here inf and NaN are results, as in compiled kernels. `np.errstate` takes longer to enter.
+QUIET = Context()
+QUIET.run(np.seterr, all="ignore")
 
 
 class Activation(NamedTuple):
@@ -128,10 +133,9 @@ class Backend(ABC):
 
     # Elementwise arithmetic and sums
 
-    @np.errstate(all="ignore")  # inf and NaN are results, as they are in compiled kernels
     def map(self, formula: Formula, *operands: Array | float) -> Array:
         """`formula` of broadcast operands."""
-        result: Array = self.xp.asarray(formula(*operands))
+        result: Array = self.xp.asarray(QUIET.copy().run(formula, *operands))
         return result
 
     @np.errstate(all="ignore")
@@ -151,6 +155,10 @@ class Backend(ABC):
 
     def max(self, x: Array, axes: Shape) -> Array:
         return self.xp.asarray(x.max(axes, keepdims=True))  # type: ignore[no-any-return]
+
+    def extremes(self, x: Array) -> Array:
+        """The smallest value and the largest, in an array of two."""
+        return self.concatenate([x.min().reshape(1), x.max().reshape(1)], 0)
 
     @np.errstate(all="ignore")
     def channel_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
@@ -186,7 +194,10 @@ class Backend(ABC):
             return self.map(lambda x, a, b: x - a - b, x, largest, self.map(np.log, total))
         return self.map(np.divide, powers, total)
 
-    def softmax_grad(self, grad: Array, y: Array, axis: int) -> Array:
+    def softmax_grad(self, grad: Array, y: Array, axis: int, log: bool = False) -> Array:
+        if log:
+            total = self.sum(grad, (axis,))
+            return self.map(lambda grad, y, total: grad - np.exp(y) * total, grad, y, total)
         total = self.sum(self.map(np.multiply, grad, y), (axis,))
         return self.map(lambda grad, y, total: y * (grad - total), grad, y, total)
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from minidl.checks import LARGEST, check_int
 from minidl.core.graph import Gradients, Op
 from minidl.core.tensor import Tensor, apply, as_tensor
@@ -31,8 +29,8 @@ class LogSoftmax(AlongAxis):
         return self.y
 
     def backward(self, grad: Array) -> Gradients:
-        operands = grad, self.y, self.backend.sum(grad, (self.axis,))
-        return [self.backend.map(lambda grad, y, total: grad - np.exp(y) * total, *operands)]
+        """grad - exp(y) * sum(grad)"""
+        return [self.backend.softmax_grad(grad, self.y, self.axis, log=True)]
 
 
 def softmax(x: Any, axis: int = -1) -> Tensor:

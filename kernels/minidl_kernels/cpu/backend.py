@@ -18,7 +18,6 @@ from minidl_kernels.cpu.elementwise import (
     pooling,
     reductions,
     resampling,
-    short_rows,
     softmax,
 )
 from minidl_kernels.cpu.elementwise.dropout import dropout
@@ -36,6 +35,7 @@ from minidl_kernels.cpu.products import (
 from minidl_kernels.cpu.products.epilogue import epilogue_for
 from minidl_kernels.graph import recorder, recorders
 from minidl_kernels.interface import (
+    QUIET,
     Array,
     ConvBlock,
     Formula,
@@ -50,6 +50,9 @@ NUMPY = ReferenceBackend()
 _numpy_map, _numpy_map_all = on_host(NUMPY.map), on_host(NUMPY.map_all)
 _numpy_sum, _numpy_max = on_host(NUMPY.sum), on_host(NUMPY.max)
 _numpy_concatenate, _numpy_map_and_sum = on_host(NUMPY.concatenate), on_host(NUMPY.map_and_sum)
+_numpy_softmax, _numpy_extremes = on_host(NUMPY.softmax), on_host(NUMPY.extremes)
+
+MIN_SCORES = 768  # for softmax, which takes NumPy several passes, a kernel pays sooner
 
 
 class Im2colBackend(ReferenceBackend):
@@ -121,8 +124,13 @@ class Im2colBackend(ReferenceBackend):
         return layout.concatenate(parts, axis)
 
     def map(self, formula: Formula, *operands: Array | float) -> Array:
-        loop, unbroadcast = fused_loop.loop_for(formula, operands, 1)
-        return _numpy_map(formula, *operands) if loop is None else loop(unbroadcast)[0]
+        for x in operands:
+            if type(x) is not float and x.size >= MIN_ELEMENTS:  # type: ignore[union-attr]
+                loop, unbroadcast = fused_loop.loop_for(formula, operands, 1)
+                return loop(unbroadcast)[0] if loop else _numpy_map(formula, *operands)
+        if recorders:
+            return _numpy_map(formula, *operands)
+        return np.asarray(QUIET.copy().run(formula, *operands))  # two calls fewer, for tiny arrays
 
     def map_all(
         self, formula: Formula, *operands: Array | float, into: Sequence[Array] = ()
@@ -144,6 +152,11 @@ class Im2colBackend(ReferenceBackend):
     def channel_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
         return self.map_and_sum(formula, 0, *operands)
 
+    def bias_grad(self, grad: Array) -> Array:
+        if grad.size < MIN_ELEMENTS:
+            return _numpy_sum(grad, tuple(range(grad.ndim - 1))).reshape(-1)
+        return super().bias_grad(grad)
+
     def image_sums(self, formula: Formula, *operands: Array | float) -> list[Array]:
         loop, unbroadcast = fused_loop.loop_for(formula, operands, 0, per_image=True)
         if loop is None:
@@ -153,10 +166,10 @@ class Im2colBackend(ReferenceBackend):
     def sum(self, x: Array, axes: Shape) -> Array:
         if x.size < MIN_ELEMENTS or x.dtype.kind != "f":
             return _numpy_sum(x, axes)
-        x, shape = contiguous(x), tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
-        if set(axes) == set(range(len(axes))):
+        x, shape = contiguous(x), tuple([1 if i in axes else n for i, n in enumerate(x.shape)])
+        if max(axes, default=-1) < len(axes):
             return self.bias_grad(x.reshape(-1, math.prod(shape))).reshape(shape)
-        if set(axes) == set(range(x.ndim - len(axes), x.ndim)):
+        if min(axes) == x.ndim - len(axes):
             return reductions.reduce_rows(x, shape, is_max=False)
         if max(axes) - min(axes) == len(axes) - 1:
             stacked = x.reshape(math.prod(shape[: min(axes)]), -1, math.prod(shape[max(axes) :]))
@@ -169,16 +182,18 @@ class Im2colBackend(ReferenceBackend):
         return reductions.reduce_rows(x, (*x.shape[:-1], 1), is_max=True)
 
     def softmax(self, x: Array, axis: int, log: bool = False) -> Array:
-        if log and axis == x.ndim - 1 and short_rows.suits(x):
-            return short_rows.log_softmax(x)
-        if x.size < MIN_ELEMENTS or axis == x.ndim - 1:
-            return super().softmax(x, axis, log)
+        if x.size < MIN_SCORES:
+            return _numpy_softmax(x, axis, log)
         return softmax.forward(x, axis, log)
 
-    def softmax_grad(self, grad: Array, y: Array, axis: int) -> Array:
-        if y.size < MIN_ELEMENTS or axis == y.ndim - 1:
-            return super().softmax_grad(grad, y, axis)
-        return softmax.backward(grad, y, axis)
+    def softmax_grad(self, grad: Array, y: Array, axis: int, log: bool = False) -> Array:
+        if y.size < MIN_SCORES:
+            return super().softmax_grad(grad, y, axis, log)
+        return softmax.backward(grad, y, axis, log)
+
+    def extremes(self, x: Array) -> Array:
+        is_large = x.size >= 64 * MIN_ELEMENTS and x.dtype.kind == "f"
+        return _numpy_extremes(reductions.extremes_of_parts(x) if is_large else x)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         """In one pass. Shifting by a sample's mean avoids cancellation in E[x^2] - E[x]^2."""

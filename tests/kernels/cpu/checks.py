@@ -110,6 +110,19 @@ def mixed(x, row, column, number):
     )
 
 
+def check_softmax(draw, shape, axis):
+    from minidl_kernels.cpu.elementwise import softmax
+
+    x, grad = draw(*shape), draw(*shape)
+    x -= 200  # far below the zeros in a vector's unused lanes
+    for log in False, True:
+        y = softmax.forward(x, axis, log)
+        agree(y, REFERENCE.softmax(*wide(x), axis, log))
+        expected = REFERENCE.softmax_grad(*wide(grad, y), axis, log)
+        error = softmax.backward(grad, y, axis, log) - expected
+        assert np.linalg.norm(error) <= 1e-5 * np.linalg.norm(grad)
+
+
 def check_formulas(draw, rows, columns):
     cpu, x = get_backend("cpu"), draw(rows, columns)
     operands = x, draw(columns), draw(rows, 1)
@@ -119,8 +132,6 @@ def check_formulas(draw, rows, columns):
     for axes in (0,), (1,), (0, 1):
         agree(cpu.sum(abs(x), axes), REFERENCE.sum(*wide(abs(x)), axes))
     np.testing.assert_array_equal(cpu.max(x, (1,)), x.max(1, keepdims=True))
-    scores = draw(8192 + rows, columns % 31 + 2)  # enough short rows for the kernel
-    agree(cpu.log_softmax(scores), REFERENCE.log_softmax(*wide(scores)))
     key = np.uint64([2**62 + 1])
     np.testing.assert_array_equal(cpu.dropout(x, 0.3, key), REFERENCE.dropout(x, 0.3, key))
 
@@ -145,6 +156,8 @@ def sweep():
                 check_pooling(draw, shape, same._replace(stride=(2, 2)))
                 check_products(draw, 2 * channels, 301, filters)
                 check_formulas(draw, 601, filters)
+                for shape in (9, 2 * filters), (67, channels % 7 + 2), (3, 7, channels):
+                    check_softmax(draw, shape, 1)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from tests.kernels.cpu import checks
 from tests.kernels.cpu.guards import guarding
 
 sides = st.sampled_from(["start", "end"])
+widths = st.sampled_from([1, 1, 1, 2, 19])
 FLOAT = np.dtype("float32")
 
 
@@ -214,6 +215,30 @@ def test_matrix_products(rows, depth, columns, side):
 def test_formulas_and_sums(columns, size, side):
     with guarding(side) as draw:
         checks.check_formulas(draw, size // columns + 1, columns)
+
+
+@given(st.integers(1, 70), st.integers(1, 20) | st.integers(20, 300), widths, sides)
+def test_softmax(rows, length, width, side):
+    with guarding(side) as draw:
+        checks.check_softmax(draw, (rows, length, width), 1)
+
+
+@pytest.mark.parametrize("length", [5, 201])
+@pytest.mark.parametrize("log", [False, True])
+def test_softmax_keeps_a_fault_to_its_own_row(length, log):
+    x = np.random.default_rng(0).standard_normal((200, length), np.float32)
+    x[1, 0], x[3, -1], x[5, 2], x[7, 1], x[9] = np.nan, np.nan, np.inf, -np.inf, -np.inf
+    expected = checks.REFERENCE.softmax(x, 1, log)
+    np.testing.assert_allclose(get_backend("cpu").softmax(x, 1, log), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("place", [0, 12345, -1])
+@pytest.mark.parametrize("value", [-9, 9, np.inf, np.nan])
+def test_extremes(place, value):
+    with guarding("end") as draw:
+        x = draw(600_001)
+        x[place] = value
+        np.testing.assert_array_equal(get_backend("cpu").extremes(x), [x.min(), x.max()])
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,25 @@
-"""The sum or the maximum of each row of a matrix, and the total of partial sums."""
+"""The sum or the maximum of each row of a matrix, an array's range, and totals of partial sums."""
 
 import math
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from minidl_kernels import buffers
 from minidl_kernels.cpu.elementwise.layout import contiguous
-from minidl_kernels.cpu.jit import Pointer, Static, kernel, share, team_for
+from minidl_kernels.cpu.jit import Launch, Pointer, Static, kernel, share, team_for
 from minidl_kernels.cpu.jit.formulas import add, row_reduction, store_row_sums, vectorize
-from minidl_kernels.cpu.jit.simd import at, lanes, load_vector, splat, store_vector, sum_rows
-from minidl_kernels.interface import Array
+from minidl_kernels.cpu.jit.simd import (
+    at,
+    lanes,
+    lanes_in,
+    load_vector,
+    splat,
+    store_vector,
+    sum_rows,
+)
+from minidl_kernels.interface import Array, Shape
 
 SUM_BLOCK = 4096  # summing in blocks keeps float32 accurate
 
@@ -52,13 +62,43 @@ def _reduce_rows(
             store_row_sums(at(out, i), total, 0)
 
 
+def extremes_of_parts(x: Array) -> Array:
+    """A few values, among which are the smallest and the largest of `x`, or else a NaN."""
+    num_threads = team_for(x.size / 4)
+    out = buffers.empty((num_threads, 3, lanes_in(x.dtype)), x.dtype)
+    _extremes(num_threads, contiguous(x), out, x.size)
+    return out
+
+
+@vectorize
+def _widen(low: Any, high: Any, nan: Any, x: Any) -> Any:
+    return np.where(low < x, low, x), np.where(high > x, high, x), np.where(x != x, x, nan)
+
+
+@kernel
+def _extremes(thread_id: int, num_threads: int, x: Pointer, out: Pointer, size: int) -> None:
+    n = lanes(x)
+    first, last = share(thread_id, num_threads, size)
+    low = high = nan = load_vector(x, x, 0, n)
+    for i in range(first, last, n):
+        low, high, nan = _widen(low, high, nan, load_vector(x, x, min(i, size - n), n))
+    store_vector(out, 3 * thread_id * n, low, n)
+    store_vector(out, (3 * thread_id + 1) * n, high, n)
+    store_vector(out, (3 * thread_id + 2) * n, nan, n)
+
+
 def add_partials(partials: Array, axis: int = 0, out: Array | None = None) -> Array:
     """Sum along an axis of a C-ordered array, in float64."""
-    before, (rows, *after) = partials.shape[:axis], partials.shape[axis:]
-    out = buffers.empty((*before, *after), partials.dtype) if out is None else out
-    sizes = math.prod(before), rows, math.prod(after)
-    _add_partials(team_for(partials.size / 4), partials, out, *sizes)
+    launch, shape = _prepare(partials.shape, partials.dtype, axis, team_for(partials.size / 4))
+    launch(partials, out := buffers.empty(shape, partials.dtype) if out is None else out)
     return out
+
+
+@lru_cache(maxsize=4096)
+def _prepare(shape: Shape, dtype: Any, axis: int, num_threads: int) -> tuple[Launch, Shape]:
+    before, (rows, *after) = shape[:axis], shape[axis:]
+    sizes = math.prod(before), rows, math.prod(after)
+    return Launch(_add_partials, num_threads, dtype, dtype, *sizes), (*before, *after)
 
 
 @kernel
