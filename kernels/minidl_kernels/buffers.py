@@ -9,6 +9,7 @@ import ctypes
 import math
 import weakref
 from collections import defaultdict
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -33,11 +34,17 @@ _peak = 0
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Like `np.empty`. The memory returns here when the array and all its views are gone."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    array = np.empty(shape, dtype) if size < SMALLEST else _lend(shape, dtype, rounded(size))
+    size = _block_size(shape, dtype)  # type: ignore[arg-type]
+    array = _lend(shape, dtype, size) if size else np.empty(shape, dtype)
     if recorders and (graph := recorder()):
         graph.add_scratch(array)
     return array
+
+
+@lru_cache(maxsize=4096)
+def _block_size(shape: tuple[int, ...], dtype: Any) -> int:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return 0 if size < SMALLEST else rounded(size)
 
 
 def _lend(shape: tuple[int, ...], dtype: DTypeLike, size: int) -> NDArray[Any]:

@@ -64,11 +64,7 @@ class Launch:
                 self.job[slot] = self.structs[-1].buffer_info()[0]
 
     def __call__(self, *arrays: Any) -> None:
-        job = self.job[:]
-        try:
-            addresses = [ctypes.addressof(_as_ctypes(x)) for x in arrays]  # faster than x.ctypes
-        except TypeError:
-            addresses = list(map(address_of, arrays))
+        job, addresses = self.job[:], [*map(address_of, arrays)]
         for slot, address in zip(self.array_slots, addresses):
             job[slot] = address
         if self.table_slot:
@@ -80,13 +76,14 @@ class Launch:
 
 
 launch_for = lru_cache(maxsize=4096, typed=True)(Launch)
-_as_ctypes = (ctypes.c_char * 0).from_buffer
+_word_at, _DATA = ctypes.c_int64.from_address, object.__basicsize__
 
 
 def address_of(x: Any) -> int:
-    if not x.flags.c_contiguous:
-        raise TypeError("a kernel was handed an array that is not C-contiguous")
-    return ctypes.addressof(_as_ctypes(x)) if x.flags.writeable else int(x.ctypes.data)
+    """In NumPy's C API, an array's first field. Reading it is far quicker than `x.ctypes.data`."""
+    if not (isinstance(x, np.ndarray) and x.flags.c_contiguous):
+        raise TypeError("a kernel was handed something that is not a C-contiguous array")
+    return _word_at(id(x) + _DATA).value
 
 
 def compiled(function: Callable[..., None], *arguments: Any) -> int:
