@@ -41,6 +41,8 @@ class Expression:
     def __init__(self, steps: tuple[Step, ...], needs_grad: tuple[bool, ...]) -> None:
         self.steps, self.needs_grad = steps, needs_grad
         self.forward: Formula = lambda *leaves: self._run(leaves)[0]
+        self.as_term: Formula = lambda *leaves: [self.forward(*leaves)]  # for `channel_sums`
+        self._summing: dict[tuple[int, ...], tuple[Formula, list[int]]] = {}
 
     def _run(self, leaves: tuple[Any, ...]) -> tuple[Any, list[Op]]:
         # Padded, so that a step's result has the index that refers to it.
@@ -80,6 +82,19 @@ class Expression:
         """The leaves' distinct gradients."""
         leaves = [self.results.index(n) for n in sorted(set(filter(None, self.results)))]
         return lambda *operands: [*map(self.leaf_grads(*operands).get, leaves)]
+
+    def backward_and_sums(self, summed: tuple[int, ...]) -> tuple[Formula, list[int]]:
+        """For `map_and_sum`: the `results` to store, then those of the leaves `summed`."""
+        if summed not in self._summing:
+            stored = sorted({n for i, n in enumerate(self.results) if n and i not in summed})
+            wanted = [*stored, *[self.results[i] or 0 for i in summed]]
+
+            def formula(grad: Any, *leaves: Any) -> list[Any]:
+                grads = [grad, *self.backward(grad, *leaves)]
+                return [grads[n] for n in wanted]
+
+            self._summing[summed] = formula, stored
+        return self._summing[summed]
 
     @cached_property
     def after_batch_norm(self) -> tuple[Formula, Formula, Formula]:

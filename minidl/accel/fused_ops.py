@@ -1,14 +1,17 @@
 """The ops that do the work of several, in fewer passes over memory."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import minidl_kernels as kernels
 from minidl.accel.expressions import Expression
 from minidl.core.graph import Gradients, Op
+from minidl.core.reductions import Reduction
 from minidl.ops.activations import Activate
 from minidl.ops.batch_norm import BatchNorm, input_grad
 from minidl.ops.convolution import Conv2d
-from minidl_kernels import Array
+from minidl_kernels import Array, Shape
 
 
 class ConvBlock(Op):
@@ -43,9 +46,49 @@ class Elementwise(Op):
 
     def backward(self, grad: Array) -> Gradients:
         results, grads = self.expression.results, [grad]
+        rows = rows_among(self.leaves, grad.shape) if grad.flags.c_contiguous else None
+        if rows and (summed := tuple([i for i in rows if results[i] is not None])):
+            return self.summing_backward(grad, summed)
         if any(results):
             grads += self.backend.map_all(self.expression.backward, grad, *self.leaves)
         return [None if n is None else grads[n] for n in results]
+
+    def summing_backward(self, grad: Array, summed: tuple[int, ...]) -> Gradients:
+        """The gradient of a row that was broadcast is summed in the same pass, and never stored."""
+        formula, stored = self.expression.backward_and_sums(summed)
+        values = self.backend.map_and_sum(formula, len(stored), grad, *self.leaves)
+        by_number: dict[int | None, Array] = {0: grad, **dict(zip(stored, values))}
+        grads = [*map(by_number.get, self.expression.results)]
+        for i, total in zip(summed, values[len(stored) :]):
+            grads[i] = total.reshape(self.leaves[i].shape)
+        return grads
+
+
+def rows_among(leaves: Sequence[Any], shape: Shape) -> list[int] | None:
+    """Which are one row of this shape. None unless each of the others is a number or fills it."""
+    rows = []
+    for i, x in enumerate(leaves):
+        if type(x) is not float and x.shape != shape:
+            if x.shape[-1:] != shape[-1:] or math.prod(x.shape) != shape[-1]:
+                return None
+            rows.append(i)
+    return rows
+
+
+class ElementwiseThenSum(Elementwise):
+    """A sum or a mean over at least the leading axes, whose terms are never stored."""
+
+    def __init__(self, expression: Expression, reduction: Reduction) -> None:
+        self.expression, self.reduction = expression, reduction
+
+    def forward(self, *leaves: Any) -> Array:
+        self.leaves, leading = leaves, len(self.reduction.x_shape) - 1
+        (sums,) = self.backend.channel_sums(self.expression.as_term, *leaves)
+        return self.reduction.forward(sums.reshape(*[1] * leading, -1))
+
+    def backward(self, grad: Array) -> Gradients:
+        spread: Any = self.reduction.backward(grad)
+        return super().backward(spread[0])
 
 
 class ConvThenElementwise(Op):

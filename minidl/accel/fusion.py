@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minidl.accel import rules
+from minidl.accel.expressions import ELEMENTWISE
 from minidl.core.graph import Gradients, Node, Op
 from minidl.core.hooks import Run
 from minidl.core.tensor import Tensor, record
@@ -23,6 +24,16 @@ MAX_LINKS = 12  # behind one value. This bounds the formulas, and the arrays tha
 def fuse(run: Run, op: Op, inputs: Sequence[Any]) -> Tensor:
     """For the hook."""
     kind = type(op)
+    if kind in ELEMENTWISE and not watching.watchers:  # in a tiny graph, Python is all the cost
+        values = []
+        for x in inputs:
+            if type(x) is not float:
+                x = x._value
+                if isinstance(x, Deferred) or x.size >= rules.MIN_ELEMENTS:
+                    break
+            values.append(x)
+        else:
+            return record(op, inputs, op.forward(*values))
     if kind in rules.REPLACEMENTS:
         op = rules.REPLACEMENTS[kind](op, inputs)
     elif kind in rules.DEFERRED and (shape := rules.DEFERRED[kind](op, inputs)) is not None:
@@ -48,9 +59,13 @@ class Link(Op, Deferred):
     def __init__(self, op: Op, inputs: Sequence[Any], shape: Shape) -> None:
         self.op, self.shape, self.count = op, shape, 1  # of the links up to this one
         self.backend, self.needs_grad = op.backend, op.needs_grad
-        self.dtype = next(x.dtype for x in inputs if isinstance(x, Tensor))
-        self.sources = [x.node if needed else None for x, needed in zip(inputs, op.needs_grad)]
-        self.operands = [self._operand(x) if isinstance(x, Tensor) else x for x in inputs]
+        self.sources: list[Node | None] = []
+        self.operands: list[Any] = []
+        for x, needed in zip(inputs, op.needs_grad):
+            self.sources.append(x.node if needed else None)
+            if isinstance(x, Tensor):
+                self.dtype, x = x._value.dtype, self._operand(x)
+            self.operands.append(x)
 
     def _operand(self, x: Tensor) -> Any:
         last = x._value

@@ -1,16 +1,16 @@
 """Which ops are put off, and which of them then run as one."""
 
-import math
-from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidl.accel import fused_ops, updates
 from minidl.accel.expressions import ELEMENTWISE, Normalize, Step, expression
+from minidl.core.arithmetic import Add, Subtract
 from minidl.core.graph import Node, Op
-from minidl.core.tensor import Tensor
+from minidl.core.reductions import Mean, Reduction, Sum
 from minidl.ops.activations import Activate
 from minidl.ops.batch_norm import BatchNorm
 from minidl.ops.convolution import Conv2d
@@ -22,6 +22,7 @@ from minidl_kernels import Shape
 
 Link = Any  # see fusion.py
 MIN_ELEMENTS = 1 << 15  # arithmetic on fewer is quicker done than put off
+SUMS = Sum, Mean
 
 
 def _convolved(op: Conv2d, inputs: Sequence[Any]) -> Shape | None:
@@ -36,13 +37,22 @@ def _pooled(op: MaxPool2d, inputs: Sequence[Any]) -> Shape | None:
 
 def _broadcast(op: Op, inputs: Sequence[Any]) -> Shape | None:
     for x in inputs:
-        if type(x) is not float and (
-            isinstance(x._value, Deferred) or x._value.size >= MIN_ELEMENTS
-        ):
-            shapes = {x.shape for x in inputs if isinstance(x, Tensor)}
-            shape = x.shape if len(shapes) == 1 else np.broadcast_shapes(*shapes)
-            return shape if op.backend.fuses and math.prod(shape) else None
+        if type(x) is not float and (isinstance(x := x._value, Deferred) or x.size >= MIN_ELEMENTS):
+            shape = _broadcast_shapes(*[x._value.shape for x in inputs if type(x) is not float])
+            return shape if op.backend.fuses and 0 not in shape else None
     return None
+
+
+_broadcast_shapes = lru_cache(maxsize=1024)(np.broadcast_shapes)
+
+
+def _summed(op: Reduction, inputs: Sequence[Any]) -> Shape | None:
+    x = inputs[0]._value
+    if not hasattr(x, "pending") or x.value is not None or type(x.op) not in ELEMENTWISE:
+        return None
+    if len(x.shape) < 2 or not set(range(len(x.shape) - 1)) <= set(op.axes):
+        return None
+    return tuple([n for axis, n in enumerate(op.kept_shape) if axis not in op.dropped])
 
 
 # By the type of op: (op, inputs) -> the shape of its output, or None if it is to run at once.
@@ -50,6 +60,7 @@ DEFERRED: dict[type[Op], Callable[[Any, Sequence[Any]], Shape | None]] = {
     Conv2d: _convolved,
     BatchNorm: lambda op, inputs: inputs[0].shape if op.backend.fuses else None,
     MaxPool2d: _pooled,
+    **dict.fromkeys(SUMS, _summed),
     **dict.fromkeys(ELEMENTWISE, _broadcast),
 }
 
@@ -67,7 +78,7 @@ def is_elementwise(op: Op) -> bool:
 
 def follows(op: Op) -> bool:
     """Whether it may be fused with the ops that give its inputs."""
-    return is_elementwise(op) or type(op) is MaxPool2d
+    return is_elementwise(op) or type(op) is MaxPool2d or type(op) in SUMS
 
 
 class Plan(NamedTuple):
@@ -80,9 +91,25 @@ class Plan(NamedTuple):
 
 
 def plan_for(last: Link) -> Plan | None:
-    if not follows(last.op):
+    kind = type(last.op)
+    if kind in SUMS:
+        return _sum_of_terms(last)
+    if kind in (MaxPool2d, Activate) and (block := _conv_block(last)):
+        return block
+    return _Region(last).plan() if is_elementwise(last.op) else None
+
+
+def _sum_of_terms(last: Link) -> Plan | None:
+    terms = last.pending(0)
+    if not terms or terms.users > 1 or terms.tensor() is not None:
         return None
-    return _conv_block(last) or (_Region(last).plan() if is_elementwise(last.op) else None)
+    region = _Region(terms, with_head=False)
+    inputs, sources = region.list_steps()
+    if fused_ops.rows_among(inputs, terms.shape) is None:
+        return None
+    formulas = expression(tuple(region.steps), tuple(map(bool, sources)))
+    skipped = [*filter(None, last.sources), *region.skipped]
+    return Plan(fused_ops.ElementwiseThenSum(formulas, last.op), inputs, sources, skipped)
 
 
 def _conv_block(link: Link) -> Plan | None:
@@ -105,11 +132,19 @@ def _conv_block(link: Link) -> Plan | None:
     return Plan(block, link.operands, link.sources, [*filter(None, skipped)])
 
 
+def _gains_alone(link: Link) -> bool:
+    """Whether the op's own backward pass would take two passes over memory."""
+    kind, needs = type(link.op), link.needs_grad
+    if kind is Subtract:  # it negates the gradient, and then that is summed
+        return bool(needs[1] and link.operands[1].shape != link.shape)
+    return kind is not Add and kind in ELEMENTWISE and sum(needs) > 1
+
+
 class _Region:
     """The elementwise links behind one, and at most one `head` that they can run inside of."""
 
-    def __init__(self, last: Link) -> None:
-        self.last, self.head = last, None
+    def __init__(self, last: Link, with_head: bool = True) -> None:
+        self.last, self.with_head, self.head = last, with_head, None
         self.inside: dict[Link, int | None] = {last: None}  # with the number that refers to each
         self.skipped: list[Node] = []
         self._grow()
@@ -118,18 +153,19 @@ class _Region:
 
     def _grow(self) -> None:
         """Take in each link that nobody else is likely to read, which would compute it twice."""
-        uses, todo = Counter[Link](), [self.last]
+        uses: dict[Link, int] = {}
+        todo = [self.last]
         for user in todo:
             for position in range(len(user.operands)):
                 if not (link := user.pending(position)) or link.shape != self.last.shape:
                     continue
-                uses[link] += 1
+                uses[link] = uses.get(link, 0) + 1
                 unseen = link.tensor() is None or (type(user.op) is Activate and link.users == 1)
                 if not unseen or uses[link] < link.users:
                     continue
                 if is_elementwise(link.op):
                     todo.append(link)
-                elif self.head is None and self._can_lead(link):
+                elif self.with_head and self.head is None and self._can_lead(link):
                     self.head = link
                 else:
                     continue
@@ -165,11 +201,16 @@ class _Region:
         self.steps.append((kind, inputs))
         return -len(self.steps)
 
-    def plan(self) -> Plan | None:
-        if len(self.inside) == 1:
-            return None
+    def list_steps(self) -> tuple[list[Any], list[Node | None]]:
+        """Fill in `steps`, and give their leaves and the nodes of those."""
         self._add_step(self.last)
-        head, (inputs, sources) = self.head, map(list, zip(*self.leaves))
+        inputs, sources = zip(*self.leaves)
+        return [*inputs], [*sources]
+
+    def plan(self) -> Plan | None:
+        if len(self.inside) == 1 and not _gains_alone(self.last):
+            return None
+        head, (inputs, sources) = self.head, self.list_steps()
         needs_grad = [*map(bool, sources)]
         if head is None:
             op: Op = fused_ops.Elementwise(expression(tuple(self.steps), tuple(needs_grad)))

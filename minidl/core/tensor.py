@@ -75,10 +75,9 @@ def _operator(op: type[Op], *, reflected: bool = False) -> Callable[["Tensor", A
     """The method for `a + b` and its kin; if `reflected`, for `b + a` where only a is a tensor."""
 
     def method(a: "Tensor", b: Any) -> "Tensor":
-        if isinstance(b, NUMBERS):
-            b = float(b)  # a Python float takes on the array's precision
-        else:
-            b = as_tensor(b, like=a)
+        if not isinstance(b, Tensor):  # a Python float takes on the array's precision
+            b = float(b) if isinstance(b, NUMBERS) else as_tensor(b, like=a)
+        if type(b) is not float and a._value.shape != b._value.shape:
             check_broadcast(*((b.shape, a.shape) if reflected else (a.shape, b.shape)))
         return apply(op(), b, a) if reflected else apply(op(), a, b)
 
@@ -302,21 +301,20 @@ def to_same_device(a: Tensor, other: Any) -> tuple[Tensor, Tensor]:
 
 def _promote(op: Op, inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], str]:
     """The inputs with one float type, as kernels need them, and the device that they are on."""
-    tensors = [x for x in inputs if isinstance(x, Tensor)]
-    if not tensors:
-        return inputs, "cpu"
-    device, dtype = tensors[0].device, tensors[0]._value.dtype
-    alike = dtype.kind == "f" or op.rearranges
-    for x in tensors:
-        if x.device != device:
-            places = " and ".join(sorted([device, x.device]))
-            raise ValueError(
-                f"{op.name} got tensors on {places}: move them to one device with .to()"
-            )
-        alike = alike and x._value.dtype is dtype
+    device, dtype, alike = "cpu", None, True
+    for x in inputs:
+        if not isinstance(x, Tensor):
+            continue
+        if dtype is None:
+            device, dtype = x.device, x._value.dtype
+        elif x.device != device:
+            both = " and ".join(sorted([device, x.device]))
+            raise ValueError(f"{op.name} got tensors on {both}: move them to one device with .to()")
+        alike = alike and x._value.dtype is dtype and (dtype.kind == "f" or op.rearranges)
     if alike or not op.differentiable:
         return inputs, device
-    widest = "float64" if any(x.dtype == np.float64 for x in tensors) else "float32"
+    wide = any(isinstance(x, Tensor) and x.dtype == np.float64 for x in inputs)
+    widest = "float64" if wide else "float32"
     promoted = tuple(x.to(dtype=widest) if isinstance(x, Tensor) else x for x in inputs)
     for old, new in zip(inputs, promoted):
         if new is not old:

@@ -51,6 +51,8 @@ class Pieces(Deferred):
 
 
 def add_arrays(backend: Backend, a: Array | Deferred, b: Array | Deferred) -> Any:
+    if not (isinstance(a, Deferred) or isinstance(b, Deferred)):
+        return backend.map(np.add, a, b)
     if isinstance(a, Pieces) and isinstance(b, Pieces):  # each part's gradient comes only once
         return Pieces(backend, a.axis, a.cuts, a.parts | b.parts)
     return backend.map(np.add, materialize(a), materialize(b))
@@ -83,7 +85,7 @@ class Storage:
     @classmethod
     def wrap(cls, value: Array | Deferred, device: str = "cpu") -> Self:
         """One that holds `value` itself, uncopied. Nobody may write to it afterwards."""
-        storage = cls.__new__(cls)
+        storage = object.__new__(cls)
         storage._value, storage.device = value, device
         if watchers:
             watching.note(storage, "made")
@@ -211,7 +213,7 @@ class Storage:
 
 def read_only(array: Array) -> Array:
     view = array.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 
