@@ -47,6 +47,11 @@ def is_observed() -> bool:
     return _thread.observer is not None
 
 
+def temporary_modes() -> dict[int, bool]:
+    """By id, the mode of each module that this thread has inside `in_mode`."""
+    return _thread.modes
+
+
 def per_input(value: Any) -> tuple[Any, ...]:
     """A shape or a range, or a tuple of them for several inputs, as one for each input."""
     several = value and any(item is None or isinstance(item, tuple | list) for item in value)
@@ -140,10 +145,10 @@ class Module:
 
     def named_modules(self) -> list[tuple[str, "Module"]]:
         """Itself (named "") and every module inside it, each once, with dotted names."""
-        return list(_named_modules(self))
+        return list(walk(self))
 
     def modules(self) -> list["Module"]:
-        return [module for _, module in _named_modules(self)]
+        return [module for _, module in walk(self)]
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor worth saving, each once: parameters, and constants such as statistics."""
@@ -226,9 +231,7 @@ class Module:
     @property
     def device(self) -> str:
         """Where it was moved or built. Until then, where the modules inside it are."""
-        return self._device or next(
-            (m._device for _, m in _named_modules(self) if m._device), "cpu"
-        )
+        return self._device or next((m._device for _, m in walk(self) if m._device), "cpu")
 
     @device.setter
     def device(self, device: str) -> None:
@@ -293,7 +296,8 @@ def _keeping_tensors(init: Callable[..., None]) -> Any:
     return wrapped
 
 
-def _named_modules(root: Module) -> Iterator[tuple[str, Module]]:
+def walk(root: Module) -> Iterator[tuple[str, Module]]:
+    """As `named_modules`, but it looks no further than its caller does."""
     seen, todo = set(), [("", root)]
     while todo:
         path, module = todo.pop()

@@ -17,6 +17,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -48,13 +49,11 @@ class View(NamedTuple):
     dtype: np.dtype[Any]
     strides: tuple[int, ...]
 
-    def array(self, blocks: Sequence[Array]) -> Array:
+    def array(self, blocks: Sequence[int]) -> Array:
+        """Given the address of each block."""
         region = self.region
-        memory: Any
-        if region.block is None:
-            memory = (ctypes.c_char * region.size).from_address(region.address)
-        else:
-            memory = blocks[region.block]
+        address = region.address if region.block is None else blocks[region.block]
+        memory: Any = (ctypes.c_char * region.size).from_address(address)
         return np.ndarray(self.shape, self.dtype, memory, self.offset, self.strides)
 
 
@@ -161,7 +160,7 @@ class CpuGraph(Graph):
         self.steps = list(map(self._runner, self.steps))
         self.regions, self.tenants, self.pointers = {}, {}, []
 
-    def _runner(self, step: Any) -> Callable[[list[Array]], None]:
+    def _runner(self, step: Any) -> Callable[[list[int]], None]:
         if isinstance(step, HostStep):
             return step.runner()
         start, count = step
@@ -171,10 +170,15 @@ class CpuGraph(Graph):
     # Replaying
 
     def launch(self, *inputs: Array) -> None:
-        scratch = [buffers.empty((size,), np.uint8) for size in self.sizes[len(inputs) :]]
-        blocks = [*inputs, *scratch]
-        addresses = np.array(list(map(address_of, blocks)), np.int64)
-        self.words[self.slots] = addresses[self.blocks] + self.offsets
+        sizes = self.sizes[len(inputs) :]
+        if 0 < sum(sizes) <= buffers.SPARE:  # borrowing one long block is quicker than many
+            scratch = [buffers.empty((sum(sizes),), np.uint8)]
+            starts: Any = accumulate(sizes[:-1], initial=address_of(scratch[0]))
+        else:
+            scratch = [buffers.empty((size,), np.uint8) for size in sizes]
+            starts = map(address_of, scratch)
+        blocks = [*map(address_of, inputs), *starts]
+        self.words[self.slots] = np.array(blocks, np.int64)[self.blocks] + self.offsets
         for step in self.steps:
             step(blocks)
 
@@ -184,7 +188,7 @@ class HostStep(NamedTuple):
     arguments: Any  # with views for arrays
     results: list[tuple[int, Array]]  # which of its arrays are new, and where they must go
 
-    def runner(self) -> Callable[[list[Array]], None]:
+    def runner(self) -> Callable[[list[int]], None]:
         function, views, results = self
         moving: list[View] = []
 
@@ -196,7 +200,7 @@ class HostStep(NamedTuple):
 
         settled = _replaced(views, View, settle)
 
-        def run(blocks: list[Array]) -> None:
+        def run(blocks: list[int]) -> None:
             arguments = _replaced(settled, View, lambda v: v.array(blocks)) if moving else settled
             arrays = _arrays(function(*arguments))
             for position, out in results:

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import is_
+from operator import call, is_
 from typing import Any
 
 from minidl.accel.capturing.arguments import Arguments, map_tensors, placeholder
@@ -15,6 +15,8 @@ from minidl.errors import CaptureError
 from minidl.runtime import sharing
 from minidl.runtime.watching import Access, Watcher, watched_by
 from minidl_kernels import Array
+
+MISSING = object()
 
 
 class StaticBuffer:
@@ -113,8 +115,9 @@ class Recording(Watcher):
     @contextmanager
     def ready(self) -> Iterator[bool]:
         """Whether a replay would do what the step does. Meanwhile no thread can free its arrays."""
-        held, values = alive(self.sources), [tensor._value for tensor in alive(self.read)]
-        same = len(held) == len(values) == len(self.read) and all(map(is_, held, values))
+        held = [*map(call, self.sources)]
+        values = [MISSING if x is None else x._value for x in map(call, self.read)]
+        same = all(map(is_, held, values))
         yield same and self.reclaim_weights() and self.rehearsal.still_holds()
 
     def reclaim_weights(self) -> bool:

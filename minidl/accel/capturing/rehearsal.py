@@ -15,6 +15,7 @@ from minidl.core import hooks
 from minidl.core.graph import Op
 from minidl.core.tensor import Tensor
 from minidl.nn import Module, observe
+from minidl.nn.module import temporary_modes
 from minidl.optim.base import Optimizer, Step
 from minidl.runtime.purity import is_pure
 from minidl.runtime.watching import Access, Watcher, watched_by
@@ -146,27 +147,31 @@ def _alive_parts(rehearsal: Rehearsal | None) -> list[Any]:
 class _Fingerprint:
     """All that decides what some modules and optimizers do, with lists and dicts opened up.
 
-    It is checked before every replay, so it keeps live views, which take no Python to read.
+    It is checked before every replay, so it keeps the containers, which the garbage collector's
+    `get_referents` lists in one call.
     """
 
     def __init__(self, parts: list[Module | Optimizer]) -> None:
-        self.modules = [weakref.ref(part) for part in parts if isinstance(part, Module)]
+        self.modules = [id(part) for part in parts if isinstance(part, Module)]
         self.optimizers = [weakref.ref(part) for part in parts if isinstance(part, Optimizer)]
         self.views: list[Any] = []
-        todo = [*map(vars, alive(self.modules)), *self.own_values()]
+        todo = [vars(part) for part in parts if isinstance(part, Module)] + self.own_values()
         for value in todo:
             if isinstance(value, (list, dict)):
-                self.views.append(value.values() if isinstance(value, dict) else value)
-                todo += self.views[-1]
+                self.views.append(value)
+                todo += value.values() if isinstance(value, dict) else value
         self.values, self.lengths = self.now(), [*map(len, self.views)]
 
     def own_values(self) -> list[Any]:
         """An optimizer's settings are not among them: they are worked out anew for each replay."""
         used = map(attrgetter("rule", "params", "state"), alive(self.optimizers))
-        return [*map(attrgetter("training"), alive(self.modules)), *chain(*used)]
+        modes = temporary_modes()
+        return [*map(modes.get, self.modules if modes else ()), *chain(*used)]
 
     def now(self) -> list[Any]:
-        return [*chain.from_iterable(self.views), *self.own_values()]
+        return [*gc.get_referents(*self.views), *self.own_values()]
 
     def matches(self) -> bool:
-        return [*map(len, self.views)] == self.lengths and all(map(is_, self.now(), self.values))
+        now = self.now()
+        same = len(now) == len(self.values) and all(map(is_, now, self.values))
+        return same and [*map(len, self.views)] == self.lengths
