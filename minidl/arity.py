@@ -1,6 +1,8 @@
 """How many inputs a model takes. That says whether a tuple holds its inputs, or samples."""
 
 import inspect
+from functools import lru_cache
+from types import MethodType
 from typing import Any
 
 from minidl.data import Dataset, as_dataset
@@ -40,7 +42,10 @@ def split_inputs(model: Module, given: Any) -> list[Any]:
 
 def check_input_count(model: Module, count: int) -> None:
     try:
-        inspect.signature(model.forward).bind(*range(count))
+        if isinstance(forward := model.forward, MethodType):
+            _check_call(forward.__func__, 1 + count)
+        else:
+            inspect.signature(forward).bind(*range(count))
     except TypeError as error:
         raise ValueError(
             f"the data has {count} input(s), which {type(model).__name__}.forward cannot take "
@@ -54,6 +59,11 @@ def check_one_input(model: Module) -> None:
             f"this works on a model with one input, and {type(model).__name__} takes {count}: "
             "pass the branch that sees the picture"
         )
+
+
+@lru_cache(maxsize=256)  # reading a signature takes as long as a small network's prediction
+def _check_call(function: Any, count: int) -> None:
+    inspect.signature(function).bind(*range(count))
 
 
 def _is_sequence(value: Any, length: int) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import cycle
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ from minidl import models
 from minidl.data import ArrayDataset, Dataset, Preprocessing
 from minidl.data.preprocessing import normalize_steps, pixel_range
 from minidl.nn import Module
-from minidl.nn.module import per_input
+from minidl.nn.module import per_input, walk
+from minidl.runtime.devices import backend_for
 from minidl_kernels import Array, Shape
 
 Range = tuple[float, float]
 
 SAMPLES = 64  # that stand for a whole array
+MANY_VALUES = 1 << 19  # from here on, a kernel finds their range sooner than NumPy does
 # A value this many times a typical sample's largest is a fault. Features vary more than pixels.
 WILD_PIXEL, WILD_FEATURE = 1e4, 1e8
 
@@ -47,6 +50,7 @@ def expected_after(dataset: Dataset) -> InputSpec:
     return InputSpec(dataset.preprocessing, spans if len(spans) > 1 else spans[0], dataset.shape)
 
 
+@lru_cache(maxsize=64)
 def range_of(preprocessing: Preprocessing) -> Range:
     black, white = pixel_range(preprocessing)
     return float(black.min()), float(white.max())
@@ -70,7 +74,8 @@ def check_scale(model: Module, expected: InputSpec, dataset: Dataset) -> None:
     theirs, ours, known = dataset.preprocessing, expected.preprocessing, expected.range
     # A part of a model has the whole's preprocessing, but may take features and not pictures.
     prepared = range_of(ours) if ours and ours.shape[2:] == dataset.shape[2:] else None
-    if (ours or theirs) and any(isinstance(m, models.Normalize) for m in model.modules()):
+    in_doubt = theirs or (prepared and known and prepared != known)
+    if in_doubt and any(isinstance(m, models.Normalize) for _, m in walk(model)):
         known = range_of(theirs) if theirs else prepared or known  # that layer reads the batch's
     elif ours and theirs and normalize_steps(ours) != normalize_steps(theirs):
         raise ValueError(
@@ -120,7 +125,8 @@ def check_size(expected: InputSpec, dataset: Dataset) -> None:
 
 def _other_scale(known: Range, values: Array, shape: Shape) -> bool:
     """Room is left for noise, for pictures that are merely dark or pale, and for rare features."""
-    if math.prod(shape) < 2 or not any(known) or (given := _range(values)) is None:
+    ends = backend_for("cpu").extremes(values) if values.size >= MANY_VALUES else values
+    if math.prod(shape) < 2 or not any(known) or (given := _range(ends)) is None:
         return False
     (low, high), usual, reach = given, max(map(abs, known)), max(map(abs, given))
     if reach > 8 * max(usual, 1) and np.mean(abs(values) > 8 * usual) > 0.01:  # 0..255 for 0..1

@@ -204,11 +204,15 @@ def _refuse_smoothed(labels: Array) -> None:
         )
 
 
-def class_probabilities(task: str | None, output: Tensor) -> Array:
-    """A column for each class, on the output's device."""
+def squashed(task: str | None, logits: Tensor) -> Tensor:
+    separate = width(logits) == 1 or task in ("multilabel", "one_vs_rest")
+    return sigmoid(logits) if separate else softmax(logits)
+
+
+def class_probabilities(task: str | None, output: Tensor, ready: Tensor | None = None) -> Array:
+    """A column for each class, on the output's device. `ready` is the output already `squashed`."""
     if probability_function(output) is None:
-        separate = width(output) == 1 or task in ("multilabel", "one_vs_rest")
-        output = sigmoid(output) if separate else softmax(output)
+        output = squashed(task, output) if ready is None else ready
     if width(output) > 1:
         return output.array
     second = output.array[:, None] if output.ndim == 1 else output.array

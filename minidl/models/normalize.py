@@ -44,17 +44,13 @@ def _check_pixels(x: Tensor) -> None:
     """Leaves room for added noise, but not for pixels that are normalised or in 0..255."""
     # A picture that is being optimised, as in style transfer, may drift much further.
     margin = 32 if x.requires_grad or x.role == "parameter" else 0.5
-    extremes = x.backend.compute(_extremes, x.array)
-    ends = [Tensor.wrap(value.reshape(()), x.device) for value in extremes]
+    ends = Tensor.wrap(x.backend.extremes(x.array), x.device)
     what = "bare pixels (not from a dataset that has a preprocessing)"
-    apply(HostCall(partial(_check_range, margin), *ends, what=what))
+    apply(HostCall(partial(_check_range, margin), ends, what=what))
 
 
-def _extremes(x: Array) -> list[Array]:
-    return [x.min(keepdims=True), x.max(keepdims=True)]
-
-
-def _check_range(margin: float, low: Array, high: Array) -> None:
+def _check_range(margin: float, ends: Array) -> None:
+    low, high = ends.tolist()
     if low < -margin or high > 1 + margin:
         raise ValueError(
             f"this model normalises its own input, so it takes pixels in 0..1, not {low:.3g} to "

@@ -13,6 +13,7 @@ from minidl import scales, tasks
 from minidl.accel.capturing import automatic
 from minidl.arity import check_input_count, input_count, split_inputs
 from minidl.core.graph import no_grad
+from minidl.core.tensor import Tensor
 from minidl.data import ArrayDataset, Dataset, ImageDataset, as_dataset, batches, image_files
 from minidl.data.batching import as_tuple
 from minidl.data.dataset import Zipped
@@ -80,13 +81,13 @@ def predict(
     dataset = as_inputs(model, inputs)
     task, outputs, chances = tasks.task_of(model), [], []
     stream = batches(dataset, batch_size, device=model.device)
-    forward = automatic.for_calls(tasks.run_model, model, len(stream))
+    forward = automatic.for_calls(_outputs, model, len(stream))
     with no_grad(), progress_bar("predicting", len(dataset), verbose) as bar:
         for x, _ in stream:
-            output = forward(*as_tuple(x))
+            output, squashed = forward(task, *as_tuple(x))
             outputs.append(output.array)
             if task != "regression":
-                chances.append(tasks.class_probabilities(task, output))
+                chances.append(tasks.class_probabilities(task, output, squashed))
             if bar is not None:
                 bar.update(len(output))
     backend, paths = output.backend, getattr(dataset, "paths", None)
@@ -95,6 +96,14 @@ def predict(
     tasks.refuse_nan(raw if table is None else table, paths)
     classes = () if table is None else tasks.known_classes(model, output) or range(table.shape[-1])
     return Prediction(raw, table, list(classes), paths)
+
+
+def _outputs(model: Module, task: str | None, *inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Outputs that may be logits are squashed here too, where that can be part of a replay."""
+    output = tasks.run_model(model, *inputs)
+    if task == "regression" or output.probabilities:
+        return output, None
+    return output, Tensor.wrap(tasks.squashed(task, output).array, output.device)
 
 
 def as_inputs(model: Module, inputs: Any) -> Dataset:

@@ -9,14 +9,13 @@ from functools import partial
 from typing import Any
 
 from minidl.accel.capturing.captured import Captured
-from minidl.core.tensor import Tensor
 from minidl.nn import Module
 from minidl.runtime.purity import is_pure
 
 MIN_BATCHES = 5  # batches from which a recording pays for itself
 KEPT_PLANS = 3  # for a model, between calls. Each has its own copy of the prepared weights
 
-Forward = Callable[..., Tensor]
+Forward = Callable[..., Any]
 
 _kept: "weakref.WeakKeyDictionary[Module, Captured]" = weakref.WeakKeyDictionary()
 
@@ -39,6 +38,6 @@ def for_calls(run: Forward, model: Module, count: int) -> Forward:
     return _kept[model]
 
 
-def _evaluate(run: Forward, model: Any, *inputs: Tensor) -> Tensor:
+def _evaluate(run: Forward, model: Any, *inputs: Any) -> Any:
     with model().evaluating():
         return run(model(), *inputs)
