@@ -118,16 +118,17 @@ def _conv_block(link: Link) -> Plan | None:
     It pools first and keeps only its output, which suits only some activations.
     """
     parts: dict[str, Any] = {}
-    skipped = []
+    skipped, is_held = [], False
     while type(op := link.op) is not Conv2d:
         swaps = isinstance(op, Activate) and op.monotone and op.activation.uses_output
         part = "pool" if type(op) is MaxPool2d else "activation" if swaps else None
-        if part is None or part in parts or not (earlier := link.pending(0)):
-            return None
-        if earlier.users > 1 or earlier.tensor() is not None:  # such as a U-Net's skip connection
+        if part is None or part in parts or not (earlier := link.pending(0)) or earlier.users > 1:
             return None
         skipped.append(link.sources[0])
-        parts[part], link = op, earlier
+        parts[part], link, is_held = op, earlier, is_held or earlier.tensor() is not None
+    # A value that is still held and lines up with the input may well be a skip connection.
+    if is_held and link.shape[1:3] == link.operands[0].shape[1:3]:
+        return None
     block = fused_ops.ConvBlock(link.op, **parts)
     return Plan(block, link.operands, link.sources, [*filter(None, skipped)])
 

@@ -144,16 +144,6 @@ def pre_activation(*norm):
     return nn.Sequential(conv(), block(), block())
 
 
-class UNet(nn.Module):
-    def __init__(self):
-        self.down, self.middle, self.up = (conv(activation="relu") for _ in range(3))
-
-    def forward(self, x):
-        skip = self.down(x)
-        deep = self.middle(md.max_pool2d(skip, 2))
-        return self.up(md.concatenate([md.upsample2d(deep, 2), skip], -1))
-
-
 def inverted_residual():
     main = conv(groups=16), nn.BatchNorm(), nn.SiLU(), md.models.SqueezeExcitation(nn.Dense(16))
     return nn.Sequential(conv(), nn.Residual(nn.Sequential(*main, conv()), activation="relu"))
@@ -162,7 +152,7 @@ def inverted_residual():
 NETWORKS = {
     "pre-activation": lambda: pre_activation(nn.BatchNorm),
     "pre-activation with no norm": pre_activation,
-    "U-Net": UNet,
+    "U-Net": lambda: md.models.unet(2, input_shape=(16, 16, 16)),
     "inverted residual": inverted_residual,
 }
 
