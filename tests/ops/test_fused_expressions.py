@@ -174,4 +174,4 @@ def test_no_convolution_is_computed_twice(monkeypatch, name, mode):
             return [md.Tensor(model(x).numpy())]
 
     assert_as_if_unfused(story)
-    assert passes == ["forward"] * count
+    assert passes.count("forward") == count

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import minidl as md
 from minidl_kernels import Window, get_backend, threads
+from minidl_kernels.cpu.graph import CpuGraph
 from minidl_kernels.cpu.jit.simd import lanes_in
 from minidl_kernels.cpu.products import (
     cost_model,
@@ -166,12 +167,31 @@ def test_epilogues(algorithm, shape, filters, side):
 
 
 @pytest.mark.parametrize("algorithm", [implicit_im2col, winograd])
-@pytest.mark.parametrize("shape, filters", [((1, 6, 5, 300), 530), ((9, 30, 30, 16), 17)])
+@pytest.mark.parametrize(
+    "shape, filters", [((1, 6, 5, 300), 530), ((9, 30, 30, 16), 17), ((3, 34, 34, 149), 230)]
+)
 @pytest.mark.slow
 def test_sizes_beyond_one_block(algorithm, shape, filters):
     with guarding("end") as draw:
         checks.check_convolution(draw, algorithm, shape, filters, Window((3, 3)))
         checks.check_block(draw, algorithm, shape, filters, Window((3, 3)), Window((2, 2), (2, 2)))
+
+
+@pytest.mark.parametrize(
+    "shape, filters", [((1, 5, 5, 300), 530), ((9, 18, 18, 300), 130), ((2, 30, 30, 40), 150)]
+)
+def test_winograd_gives_the_same_bits_with_weights_that_a_graph_keeps(shape, filters):
+    rng, window, graph = np.random.default_rng(0), Window((3, 3)), CpuGraph()
+    x, w = (rng.standard_normal(s, np.float32) for s in (shape, (3, 3, shape[3], filters)))
+    graph.add_fixed(x)
+    graph.add_fixed(w, "constant")
+    with graph.recording():
+        y = winograd.forward(x, w, None, window)
+    x += 1
+    expected = winograd.forward(x, w, None, window)
+    w[...] = 0  # a replay must not need them
+    graph.launch()
+    np.testing.assert_array_equal(y, expected)
 
 
 @settings(max_examples=150)

@@ -1,41 +1,32 @@
 """Winograd convolution: transform small tiles, multiply once per point, transform back.
 
 A point is one position in a transformed tile. At each point the products over all channels form an
-ordinary matrix product, (tiles, channels) times (channels, filters). A thread takes a block of
-filters and a block of tiles at a time, so that what one step writes is still in the cache for the
-next.
+ordinary matrix product, (tiles, channels) times (channels, filters). A thread transforms a block of
+tiles, and multiplies it by one piece of the weights after another, so that what one step writes is
+still in the cache for the next.
 """
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from minidl_kernels import buffers
-from minidl_kernels.cpu.elementwise.layout import contiguous, transposed
+from minidl_kernels.cpu.elementwise.layout import contiguous
 from minidl_kernels.cpu.elementwise.pooling import NO_WINNERS
 from minidl_kernels.cpu.elementwise.reductions import add_partials
 from minidl_kernels.cpu.graph import are_constant, constant, prepared
-from minidl_kernels.cpu.jit import Static, team_for
+from minidl_kernels.cpu.jit import team_for
 from minidl_kernels.cpu.jit.simd import lanes_in
-from minidl_kernels.cpu.jit.target import TILE_ROWS
 from minidl_kernels.cpu.products import winograd_kernels
 from minidl_kernels.cpu.products.epilogue import Epilogue, bind
-from minidl_kernels.cpu.products.microkernel import (
-    FMA_CYCLES,
-    microkernel_for,
-    panel_width,
-    round_up,
-)
-from minidl_kernels.cpu.products.winograd_kernels import BOTH, ONLY_MULTIPLY, ONLY_TRANSFORM
-from minidl_kernels.cpu.products.winograd_layout import TABLES, Grid, Plan
+from minidl_kernels.cpu.products.microkernel import FMA_CYCLES, round_up
+from minidl_kernels.cpu.products.winograd_layout import EDGE_TABLE
+from minidl_kernels.cpu.products.winograd_plan import Layout, layout_for
 from minidl_kernels.cpu.products.winograd_transforms import KERNEL_SIZES, tile_sizes
 from minidl_kernels.interface import Array, Shape
 from minidl_kernels.window import Window
-
-FILTER_BLOCK_BYTES = 10 << 20  # of transformed weights, for each thread
-FORWARD_BLOCK, BACKWARD_BLOCK = 24, 64  # tiles at a time
 
 
 def supports(
@@ -57,17 +48,20 @@ def best_tile(
 ) -> tuple[float, int]:
     """The cycles that a convolution takes with the tile that suits it, and that tile's side.
 
-    Larger tiles multiply less, but waste more at the edges and have more weights to transform.
+    Larger tiles multiply less, but waste more at the edges and have more weights to transform,
+    or to read if a graph keeps them. In a wide layer, a block of them also outgrows the L2 cache.
     """
     batch, height, width, filters = y_shape
     inputs, outputs = (math.ceil(n / lanes_in(dtype)) for n in (channels, filters))
+    is_wide = (channels + filters) * dtype.itemsize >= 512
 
     def cycles(tile_size: int) -> float:
         tiles = batch * math.ceil(height / tile_size) * math.ceil(width / tile_size)
         side = tile_size + size - 1  # of a transformed tile
-        transforms = (tiles * (inputs + outputs) + 0.75 * channels * outputs) * (4 + side / 1.5)
-        products = round_up(tiles, TILE_ROWS) * channels * outputs * FMA_CYCLES
-        return side**2 * (products + transforms)
+        transforms = (tiles * (inputs + outputs) + 0.45 * channels * outputs) * (4 + side / 1.5)
+        products = round_up(tiles, 2) * channels * outputs * FMA_CYCLES
+        misses = max(side / 6, 1) ** 0.5 if is_wide else 1
+        return float(misses * side**2 * (products + transforms) + 4 * size**2 * channels * outputs)
 
     return min((cycles(n), n) for n in tile_sizes(size) if n % pool == 0)
 
@@ -84,29 +78,26 @@ def conv_block(
     flip: bool = False,
 ) -> tuple[Array, Array | None]:
     """Convolve, then max-pool and apply ReLU if asked, before anything leaves the cache."""
-    batch, height, width, filters = window.output_shape(x.shape, w.shape[3])
+    batch, height, width, filters = window.output_shape(x.shape, w.shape[2 if flip else 3])
     size = pool.size[0] if pool else 1
     y = buffers.empty((batch, height // size, width // size, filters), x.dtype)
     winners = buffers.empty(y.shape, np.uint8) if pool else NO_WINNERS
     bias = constant(np.zeros(filters, x.dtype)) if bias is None else bias
     computed_shape = batch, height // size * size, width // size * size, filters
-    layout = _layout(x, computed_shape, window, FORWARD_BLOCK, size)
     x, w, (routine, table) = contiguous(x), contiguous(w), bind(epilogue, y)
+    layout = _layout(x, computed_shape, window, False, size, are_constant(w))
 
-    def launch(w: Array, mode: int, kept: Array) -> None:
-        arguments = x, w, flip, mode, kept, bias, relu, size, y, winners, routine
-        _launch(winograd_kernels.forward, layout, window, arguments, table)
+    def launch(layout: Layout, w: Array, pieces: Array, are_ready: bool) -> Array:
+        arguments = x, w, flip, pieces, are_ready, bias, relu, size, y, winners, routine
+        _launch(winograd_kernels.forward, layout, arguments, table)
+        return pieces
 
-    @prepared
-    def transformed(w: Array) -> Array:
-        points = (layout.x_grid.tile_size + window.size[0] - 1) ** 2
-        kept = buffers.empty(
-            (layout.plan.filter_blocks, points, layout.plan.weight_stride), w.dtype
-        )
-        launch(w, ONLY_TRANSFORM, kept)
-        return kept
-
-    launch(w, *((ONLY_MULTIPLY, transformed(w)) if are_constant(w) else (BOTH, w)))
+    if layout.is_kept:  # convolving one tile fills in every piece
+        one_tile = layout._replace(num_threads=1, plan=layout.plan._replace(tiles=1, tile_splits=1))
+        kept = prepared(lambda w: launch(one_tile, w, _pieces(layout, w), False))(w)
+        launch(layout, w, kept, True)
+    else:
+        launch(layout, w, _pieces(layout, w), False)
     return y, winners if pool else None
 
 
@@ -118,101 +109,44 @@ def input_grad(grad: Array, w: Array, x_shape: Shape, window: Window, groups: in
     """A convolution of the gradient with the kernel flipped, and channels and filters swapped."""
     (top, left), (bottom, right), edge = window.before, window.after, window.size[0] - 1
     full = window._replace(before=(edge - top, edge - left), after=(edge - bottom, edge - right))
-    return conv_block(grad, transposed(w), None, full, groups, False, None, flip=True)[0]
+    return conv_block(grad, w, None, full, groups, False, None, flip=True)[0]
 
 
 def weight_grad(grad: Array, x: Array, window: Window, groups: int = 1) -> Array:
-    layout = _layout(x, grad.shape, window, BACKWARD_BLOCK)
+    layout = _layout(x, grad.shape, window, True)
     shape = (*window.size, x.shape[3], grad.shape[3])
     partials = buffers.empty((layout.plan.tile_splits, *shape), x.dtype)
-    arguments = contiguous(x), contiguous(grad), partials
-    _launch(winograd_kernels.weight_grad, layout, window, arguments, [])
+    arguments = contiguous(x), contiguous(grad), partials, _pieces(layout, x)
+    _launch(winograd_kernels.weight_grad, layout, arguments, [])
     return partials.reshape(shape) if len(partials) == 1 else add_partials(partials)
 
 
-class Layout(NamedTuple):
-    num_threads: int
-    x_grid: Grid
-    y_grid: Grid
-    plan: Plan
+def _pieces(layout: Layout, like: Array) -> Array:
+    plan = layout.plan
+    last = (plan.filter_blocks * plan.channel_blocks - 1) * plan.piece_stride
+    size = (layout.num_threads - 1) * plan.thread_stride + last + plan.piece_size
+    return buffers.empty((size,), like.dtype)
 
 
-def _launch(
-    kernel: Any, layout: Layout, window: Window, arguments: Any, table: list[Array]
-) -> None:
-    (num_threads, x_grid, y_grid, plan), x = layout, arguments[0]
+def _launch(kernel: Any, layout: Layout, arguments: Any, table: list[Array]) -> None:
+    (num_threads, x_grid, y_grid, plan, offsets, _), x = layout, arguments[0]
     scratch = (
         buffers.empty((num_threads, plan.float_scratch), x.dtype),
-        buffers.empty((num_threads, plan.int_scratch), np.int64),
+        buffers.empty((num_threads, EDGE_TABLE), np.int64),
     )
-    size = window.size[0]
-    variant = Static((size, x_grid.tile_size))
-    kernel(
-        num_threads, variant, Static(size), x_grid, y_grid, plan, *arguments, *scratch, table=table
-    )
+    kernel(num_threads, x_grid, y_grid, plan, constant(offsets), *arguments, *scratch, table=table)
 
 
-def _layout(x: Array, y_shape: Shape, window: Window, max_tiles: int, pool: int = 1) -> Layout:
-    _, tile_size = best_tile(y_shape, x.shape[3], window.size[0], x.dtype, pool)
-    num_threads = team_for((math.prod(y_shape[:3]) + 32) * x.shape[3] * y_shape[3] / 4)
-    return _plan(x.shape, y_shape, window, x.dtype, num_threads, max_tiles, tile_size)
-
-
-@lru_cache(maxsize=1024)
-def _plan(
-    x_shape: Shape,
+def _layout(
+    x: Array,
     y_shape: Shape,
     window: Window,
-    dtype: np.dtype[Any],
-    num_threads: int,
-    max_tiles: int,
-    tile_size: int,
+    backward: bool,
+    pool: int = 1,
+    is_constant: bool = False,
 ) -> Layout:
-    (batch, height, width, filters), channels = y_shape, x_shape[3]
-    panel = panel_width(dtype)
-    tiles_y, tiles_x = -(-height // tile_size), -(-width // tile_size)
-    tiles, points = batch * tiles_y * tiles_x, (tile_size + window.size[0] - 1) ** 2
-
-    # Threads that split the tiles each transform every weight. Threads that split the filters each
-    # transform every tile. So split whichever there is more of.
-    filter_blocks = -(-points * channels * filters * dtype.itemsize // FILTER_BLOCK_BYTES)
-    if (filter_blocks > 1 or tiles < filters) and filters >= num_threads * panel:
-        filter_blocks, tile_splits = round_up(filter_blocks, num_threads), 1
-    else:
-        tile_splits = min(num_threads, tiles)
-    filter_block = round_up(-(-filters // filter_blocks), panel)
-    tiles_per_split = -(-tiles // tile_splits)
-    max_tiles //= 2 if max_tiles == FORWARD_BLOCK and channels >= 128 else 1
-    tile_block = round_up(-(-tiles_per_split // -(-tiles_per_split // max_tiles)), TILE_ROWS)
-
-    stride, rows = _odd_cache_lines(channels), round_up(channels, TILE_ROWS)
-    strides = (
-        _odd_cache_lines(tile_block * stride),
-        _odd_cache_lines(rows * filter_block),
-        _odd_cache_lines(tile_block * filter_block),
+    _, tile_size = best_tile(y_shape, x.shape[3], window.size[0], x.dtype, pool)
+    num_threads = team_for((math.prod(y_shape[:3]) + 32) * x.shape[3] * y_shape[3] / 4)
+    return layout_for(
+        x.shape, y_shape, window, x.dtype, num_threads, backward, tile_size, pool, is_constant
     )
-    float_scratch = (
-        points * sum(strides)
-        + _odd_cache_lines(tile_size * tile_size * filters + panel)
-        + _odd_cache_lines(max(channels, filters))
-    )
-    plan = Plan(
-        tiles,
-        tile_block,
-        tile_splits,
-        filter_block,
-        -(-filters // filter_block),
-        stride,
-        *strides,
-        float_scratch,
-        TABLES + tile_block + rows + 16,
-        microkernel_for(dtype),
-    )
-    x_grid = Grid(x_shape[1], x_shape[2], channels, *window.before, tile_size, tiles_y, tiles_x)
-    y_grid = Grid(height, width, filters, 0, 0, tile_size, tiles_y, tiles_x)
-    return Layout(num_threads, x_grid, y_grid, plan)
-
-
-def _odd_cache_lines(count: int) -> int:
-    """Round a stride up to an odd number of cache lines, which avoids cache conflicts."""
-    return (-(-count // 16) | 1) * 16

@@ -2,19 +2,18 @@
 
 The transforms read and write through tables of offsets, so the same code serves a tile inside an
 image, a tile that overlaps the padding, and a tile whose points lie in separate matrices.
+The last vector of channels or filters steps back to fit an image, but has a place of its own here.
 """
 
 from typing import NamedTuple
 
-import numpy as np
-
 from minidl_kernels.cpu.elementwise.layout import fill_zeros
-from minidl_kernels.cpu.jit import Pointer, helper
+from minidl_kernels.cpu.jit import Pointer, helper, share
 from minidl_kernels.cpu.jit.simd import at, distance, lanes
-from minidl_kernels.cpu.jit.target import TILE_ROWS, TILE_VECTORS
+from minidl_kernels.cpu.jit.target import TILE_VECTORS
 
-TABLE = 64  # room for one offset for each point of the largest tile
-TABLES = 9 * TABLE
+CACHE_LINE = 64  # bytes
+EDGE_TABLE = 80  # room for the offsets of the largest tile's pixels, and a gap between threads
 
 
 class Grid(NamedTuple):
@@ -31,20 +30,28 @@ class Grid(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """How the work is cut into splits for threads and blocks for caches."""
+    """How the work is cut into splits for threads and blocks for caches, and what does it."""
 
     tiles: int
     tile_block: int  # tiles at a time
     tile_splits: int
     filter_block: int  # filters at a time
     filter_blocks: int
-    tile_stride: int  # between the rows of one point's matrix of transformed inputs
+    channel_block: int  # channels at a time
+    channel_blocks: int
+    tile_stride: int  # between the rows of a matrix of transformed inputs
     input_stride: int  # between the matrices of two points, in each of the transformed arrays
     weight_stride: int
     output_stride: int
+    piece_stride: int  # between pieces of transformed weights; 0 if each replaces the last
+    thread_stride: int  # between the pieces of two threads; 0 if they share one array
+    piece_size: int
     float_scratch: int  # elements for each thread
-    int_scratch: int
-    microkernel: int
+    kernel_size: int
+    microkernel: int  # this and the rest are the addresses of routines
+    input_transform: int
+    weight_transform: int  # these two transform the gradients, in the kernel for `weight_grad`
+    output_transform: int
 
 
 class Sizes(NamedTuple):
@@ -52,64 +59,96 @@ class Sizes(NamedTuple):
     filters: int
     tile_size: int
     points: int  # in a transformed tile
+    taps: int
 
 
 class Range(NamedTuple):
-    """A block of tiles or of filters."""
+    """A block of tiles, of channels or of filters."""
 
     start: int
     length: int
 
 
-class Transformed(NamedTuple):
-    """A matrix for each point of a transformed tile."""
+class Piece(NamedTuple):
+    """The weights of one block of channels and one block of filters."""
 
-    data: Pointer
-    offsets: Pointer
+    channels: Range
+    filters: Range
+    transformed: Pointer  # a matrix for each point, packed into panels
+
+
+class Offsets(NamedTuple):
+    """Tables of offsets. A kernel gets them in one array, which first says where each starts."""
+
+    inputs: Pointer  # these three: of each point's matrix
+    outputs: Pointer
+    weights: Pointer
+    tiles: Pointer  # of the rows of a matrix of inputs
+    channels: Pointer  # and of its columns
+    taps: Pointer  # in the weights
+    square_taps: Pointer  # in `Scratch.square`
+    x_pixels: Pointer  # of a tile inside an image
+    y_pixels: Pointer
+    tile_pixels: Pointer  # in `Scratch.tile`
+    pool_taps: Pointer  # of a pooling window there
 
 
 class Scratch(NamedTuple):
-    """One thread's working memory."""
+    """One thread's working memory. The first two have a matrix for each point."""
 
-    inputs: Transformed  # (tiles, channels)
-    weights: Transformed  # (channels, filters), or their gradient
-    outputs: Transformed  # (tiles, filters), or their gradient
-    tile_offsets: Pointer  # of the rows of a matrix of `inputs`
-    channel_offsets: Pointer  # and of its columns
+    inputs: Pointer  # (tiles, channels), with all the points of one block of channels together
+    outputs: Pointer  # (tiles, filters), or their gradient
+    square: Pointer  # for each tap, a square of transposed weights, one vector on a side
     zero_pixel: Pointer  # stands in for the padding
-    x_tables: Pointer  # the two tables of `locate_tile`
-    free_tables: Pointer  # three more, for the kernel's own use
+    tile: Pointer  # of results, on their way to the output
+    edge_pixels: Pointer  # the offsets in a tile that overlaps the padding
+
+
+@helper
+def unpack_offsets(t: Pointer) -> Offsets:
+    points = at(t, t[0]), at(t, t[1]), at(t, t[2])
+    matrices = at(t, t[3]), at(t, t[4]), at(t, t[5]), at(t, t[6])
+    return Offsets(*(points + matrices + (at(t, t[7]), at(t, t[8]), at(t, t[9]), at(t, t[10]))))
 
 
 @helper
 def partition_scratch(
     thread_id: int, plan: Plan, n: Sizes, float_scratch: Pointer, int_scratch: Pointer
 ) -> Scratch:
-    tables, zero = at(int_scratch, thread_id * plan.int_scratch), np.int64(0)
     inputs = at(float_scratch, thread_id * plan.float_scratch)
-    weights = at(inputs, n.points * plan.input_stride)
-    outputs = at(weights, n.points * plan.weight_stride)
-    zero_pixel = at(outputs, n.points * plan.output_stride)
+    outputs = at(inputs, plan.channel_blocks * n.points * plan.input_stride)
+    square = at(outputs, n.points * plan.output_stride)
+    zero_pixel = at(square, n.taps * lanes(inputs) * lanes(inputs))
     fill_zeros(zero_pixel, max(n.channels, n.filters))
-    tile_offsets, channel_offsets = at(tables, TABLES), at(tables, TABLES + plan.tile_block)
+    tile = at(zero_pixel, max(n.channels, n.filters))
     return Scratch(
-        Transformed(inputs, arange(tables, n.points, zero, plan.input_stride)),
-        Transformed(weights, arange(at(tables, TABLE), n.points, zero, plan.weight_stride)),
-        Transformed(outputs, arange(at(tables, 2 * TABLE), n.points, zero, plan.output_stride)),
-        arange(tile_offsets, plan.tile_block, zero, plan.tile_stride),
-        arange(channel_offsets, n.channels + TILE_ROWS - 1, zero, np.int64(1)),
-        zero_pixel,
-        x_tables=at(tables, 3 * TABLE),
-        free_tables=at(tables, 5 * TABLE),
+        inputs, outputs, square, zero_pixel, tile, at(int_scratch, thread_id * EDGE_TABLE)
     )
 
 
 @helper
-def arange(table: Pointer, count: int, first: int, stride: int) -> Pointer:
-    """Fill a table with evenly spaced offsets."""
-    for i in range(count):
-        table[i] = first + i * stride
-    return table
+def block_at(start: int, length: int, stop: int) -> Range:
+    return Range(start, min(length, stop - start))
+
+
+@helper
+def split_work(thread_id: int, num_threads: int, plan: Plan) -> tuple[int, int, int, int]:
+    """Where a thread's tiles start and stop, and where its pieces do."""
+    split, splits = thread_id // plan.tile_splits, num_threads // plan.tile_splits
+    first, last = share(split, splits, plan.filter_blocks)
+    start, stop = share(thread_id % plan.tile_splits, plan.tile_splits, plan.tiles)
+    return start, stop, first * plan.channel_blocks, last * plan.channel_blocks
+
+
+@helper
+def locate_piece(pieces: Pointer, index: int, plan: Plan, n: Sizes) -> Piece:
+    """The pieces are in order of their filters, and then of their channels."""
+    f, c = index // plan.channel_blocks, index % plan.channel_blocks
+    return Piece(
+        block_at(c * plan.channel_block, plan.channel_block, n.channels),
+        block_at(f * plan.filter_block, plan.filter_block, n.filters),
+        at(pieces, index * plan.piece_stride),
+    )
 
 
 @helper
@@ -121,50 +160,19 @@ def panel_address(packed: Pointer, rows: int, row: int, column: int) -> Pointer:
 
 @helper
 def locate_tile(
-    images: Pointer, grid: Grid, tile: int, side: int, zero_pixel: Pointer, tables: Pointer
+    images: Pointer, grid: Grid, tile: int, side: int, inner_pixels: Pointer, s: Scratch
 ) -> tuple[Pointer, Pointer]:
-    """A tile's corner, and the offsets of its pixels. Those in the padding lead to `zero_pixel`.
-
-    Tiles inside the image all share the first of two tables, which a call for tile -1 fills.
-    """
+    """A tile's corner, and the offsets of its pixels. Those in the padding lead to `zero_pixel`."""
     row, column = tile // grid.tiles_x, tile % grid.tiles_x
     top = row % grid.tiles_y * grid.tile_size - grid.pad_top
     left = column * grid.tile_size - grid.pad_left
     pixel = (row // grid.tiles_y * grid.height + top) * grid.width + left
     corner = at(images, pixel * grid.channels)
-    if tile >= 0 and 0 <= top <= grid.height - side and 0 <= left <= grid.width - side:
-        return corner, tables
+    if 0 <= top <= grid.height - side and 0 <= left <= grid.width - side:
+        return corner, inner_pixels
+    padding = distance(corner, s.zero_pixel)
     for i in range(side):
         for j in range(side):
-            tables[i * side + j] = offset = (i * grid.width + j) * grid.channels
             inside = (0 <= top + i < grid.height) & (0 <= left + j < grid.width)
-            tables[TABLE + i * side + j] = offset if inside else distance(corner, zero_pixel)
-    return corner, at(tables, TABLE)
-
-
-@helper
-def prefetch_range(
-    images: Pointer, grid: Grid, plan: Plan, first: int, pool_taps: int
-) -> tuple[Pointer, int]:
-    """Roughly the memory (start, length) of the block that is a row of tiles after tile `first`.
-
-    The products work in the cache, so they have time to prefetch for the transforms, which do not.
-    """
-    image = grid.height * grid.width * grid.channels // pool_taps
-    tiles = grid.tiles_y * grid.tiles_x
-    first += grid.tiles_x * 3 // 2
-    if first + 2 * plan.tile_block > plan.tiles:  # past the array, each prefetch misses the TLB
-        return images, 0
-    return at(images, first * image // tiles), plan.tile_block * image // tiles
-
-
-@helper
-def prefetch_part(
-    memory: tuple[Pointer, int], part: int, parts: int, work: int
-) -> tuple[Pointer, int]:
-    """Where a part of a range starts, and the stride that covers it during one panel's product.
-
-    `work` is that product's rows times its depth.
-    """
-    length = memory[1] // parts
-    return at(memory[0], part * length), (length * TILE_ROWS + work - 1) // work
+            s.edge_pixels[i * side + j] = inner_pixels[i * side + j] if inside else padding
+    return corner, s.edge_pixels

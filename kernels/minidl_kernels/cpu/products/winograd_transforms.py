@@ -16,7 +16,9 @@ import numpy as np
 from numba.core import types
 from numba.extending import intrinsic
 
+from minidl_kernels.cpu.jit import Pointer, Static
 from minidl_kernels.cpu.jit.formulas import emit_program
+from minidl_kernels.cpu.jit.launch import compiled
 from minidl_kernels.cpu.jit.llvm import Value, VectorBuilder
 from minidl_kernels.cpu.jit.simd import vector_codegen
 from minidl_kernels.tracing import trace
@@ -83,52 +85,42 @@ def _matvec(matrix: Matrix, values: list[Any]) -> list[Any]:
     return results
 
 
-def _transform(name: str) -> Any:
-    @intrinsic
-    def transform(
-        _: Any, variant: Any, source: Any, source_offsets: Any, out: Any, out_offsets: Any
-    ) -> Any:
-        """matrix @ tile @ matrix.T, for a square tile of vectors at the offsets in a table.
+@cache
+def transform_for(name: str, kernel_size: int, tile_size: int, dtype: np.dtype[Any]) -> int:
+    """The address of a routine that a kernel can `call`, as `_transform` without its last argument.
 
-        `variant` is the static pair (kernel size, output tile size).
-        """
-        matrix = matrices(*variant.value)[name]
-        m, n = len(matrix), len(matrix[0])
-        program = trace(lambda *values: _matvec(matrix, list(values)), n)
-
-        def body(
-            v: VectorBuilder,
-            _: Value,
-            source: Value,
-            source_offsets: Value,
-            out: Value,
-            out_offsets: Value,
-        ) -> None:
-            def address(start: Value, table: Value, i: int) -> Value:
-                return v.address(start, v.builder.load(v.address(table, i)))
-
-            columns = [
-                emit_program(
-                    v,
-                    program,
-                    [v.load(address(source, source_offsets, i * n + j)) for i in range(n)],
-                )
-                for j in range(n)
-            ]
-            for i, row in enumerate(zip(*columns)):
-                for j, value in enumerate(emit_program(v, program, row)):
-                    v.store(address(out, out_offsets, i * m + j), value)
-
-        return types.void(variant, source, source_offsets, out, out_offsets), vector_codegen(
-            source.dtype, body
-        )
-
-    return transform
+    So only these small routines are compiled for each size of kernel and tile.
+    """
+    pair = dtype, np.dtype(np.int64)
+    return compiled(_transform, *pair, *pair, Static((name, kernel_size, tile_size)))
 
 
-input_transform = _transform("B.T")
-weight_transform = _transform("G")
-output_transform = _transform("A.T")
-# The weight gradient uses the transposes of the last two.
-output_grad_transform = _transform("A")
-weight_grad_transform = _transform("G.T")
+def _transform(
+    source: Pointer, source_offsets: Pointer, out: Pointer, out_offsets: Pointer, variant: Any
+) -> None:
+    """matrix @ tile @ matrix.T, for a square tile of vectors at the offsets in a table."""
+    _emit_transform(variant, source, source_offsets, out, out_offsets)
+
+
+@intrinsic
+def _emit_transform(_: Any, variant: Any, source: Any, table: Any, out: Any, __: Any) -> Any:
+    name, *sizes = variant.value
+    matrix = matrices(*sizes)[name]
+    m, n = len(matrix), len(matrix[0])
+    program = trace(lambda *values: _matvec(matrix, list(values)), n)
+
+    def body(
+        v: VectorBuilder, _: Value, source: Value, offsets: Value, out: Value, out_offsets: Value
+    ) -> None:
+        def address(start: Value, table: Value, i: int) -> Value:
+            return v.address(start, v.builder.load(v.address(table, i)))
+
+        def column(j: int) -> list[Value]:
+            return [v.load(address(source, offsets, i * n + j)) for i in range(n)]
+
+        columns = [emit_program(v, program, column(j)) for j in range(n)]
+        for i, row in enumerate(zip(*columns)):
+            for j, value in enumerate(emit_program(v, program, row)):
+                v.store(address(out, out_offsets, i * m + j), value)
+
+    return types.void(variant, source, table, out, table), vector_codegen(source.dtype, body)
