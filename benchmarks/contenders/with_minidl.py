@@ -165,13 +165,8 @@ def start_over(optimizer: Any) -> None:
             overwrite(tensor, np.full(tensor.shape, optimizer.initial_state[name], tensor.dtype))
 
 
-def reader(settings: Settings) -> Callable[[md.Tensor], Any]:
-    """A function that makes a tensor compute its value, which minidl may put off until read."""
-    return np.asarray if settings.device == "cpu" else lambda tensor: tensor.detach()
-
-
 def train(task: Task, settings: Settings) -> Job:
-    model, weights, read = build(task, settings), task.weights, reader(settings)
+    model, weights = build(task, settings), task.weights
     optimizer, parameters = optimizer_for(model, task.network), model.parameters()
     step = trainer(model, task.network, optimizer)
     # Class numbers stay on the host, where the loss checks them.
@@ -196,7 +191,7 @@ def train(task: Task, settings: Settings) -> Job:
         lambda i: step(*batches[i % len(batches)]),
         lambda loss: [loss.item(), *(parameter.numpy() for parameter in parameters)],
         reset,
-        lambda: [read(parameter) for parameter in parameters],
+        lambda: [parameter.detach() for parameter in parameters],  # does any work put off
         warm_up,
     )
 
@@ -215,15 +210,14 @@ def infer(task: Task, settings: Settings) -> Job:
 
 def infer_on_gpu(task: Task, settings: Settings) -> Job:
     """Not through `md.predict`, which would add copies to and from the host that no peer makes."""
-    model, read = build(task, settings).eval(), reader(settings)
+    model = build(task, settings).eval()
     batches = [md.Tensor(x, device=settings.device) for x, _ in task.batches]
     forward = md.capture(model) if settings.captured else model
 
     def step(i: int) -> md.Tensor:
         with md.no_grad():
             scores: md.Tensor = forward(batches[i % len(batches)])
-        read(scores)
-        return scores
+        return scores.detach()  # does any work that was put off
 
     return Job(step, lambda y: [y.numpy()], warm_up=lambda: list(map(step, range(WARM_UP))))
 

@@ -76,7 +76,7 @@ def test_reset_restores_the_fresh_weights():
 
 
 @pytest.mark.accel
-@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_checked_step_and_the_turns_are_replays(cuda, monkeypatch, device):
     monkeypatch.setattr("minidl.set_threads", lambda count: None)  # it would outlast the test
     service = Service("minidl", Settings(1, device, captured=True))

@@ -12,7 +12,7 @@ from minidl.accel.capturing.arguments import Arguments, placeholder
 from minidl.accel.capturing.constants import Constants
 from minidl.accel.capturing.surroundings import Place, Surroundings
 from minidl.core import hooks
-from minidl.core.graph import Op
+from minidl.core.graph import Op, grad_mode
 from minidl.core.tensor import Tensor
 from minidl.nn import Module, observe
 from minidl.nn.module import temporary_modes
@@ -30,6 +30,7 @@ class Rehearsal(Watcher):
         self.unsettled: int = last.unsettled if last else 0  # calls in a row that left tensors
         self.uses: dict[int, tuple[weakref.ref[Tensor], set[Access]]] = {}
         self.parts: dict[int, weakref.ref[Module | Optimizer]] = {}
+        self.may_train = grad_mode.enabled or not trusted
         self.is_pure, self.changes_arguments = True, False
         # As of the end of the call:
         self.repeats = trusted  # whether it did just what the call before did
@@ -121,8 +122,8 @@ class Rehearsal(Watcher):
 
     def gradient_states(self) -> list[tuple[bool, bool]]:
         """Whether each tensor is frozen, and whether `backward` would find nothing to add to."""
-        kept = self.with_gradients
-        return [(x.node is None, x.grad is None or id(x) in kept) for x in alive(self.external)]
+        kept, tensors = self.with_gradients, alive(self.external if self.may_train else ())
+        return [(x.node is None, x.grad is None or id(x) in kept) for x in tensors]
 
     def has_left_tensors(self) -> bool:
         return any("made" in uses and ref() is not None for ref, uses in self.uses.values())

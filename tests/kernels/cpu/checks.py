@@ -100,6 +100,7 @@ def check_products(draw, rows, depth, columns):
             agree(dense.matmul(a, b), expected)
             agree(dense.tiled(a, b, bias), expected + bias)
             agree(dense.skinny(a[:2], b), expected[:2])
+            agree(dense.skinny(a[:2], b, bias), expected[:2] + bias)
 
 
 def mixed(x, row, column, number):

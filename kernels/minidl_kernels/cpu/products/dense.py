@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from minidl_kernels import buffers
-from minidl_kernels.cpu.elementwise.layout import contiguous, fill_zeros, transposed
+from minidl_kernels.cpu.elementwise.layout import contiguous, copy, fill_zeros, transposed
 from minidl_kernels.cpu.elementwise.reductions import add_partials
 from minidl_kernels.cpu.graph import on_host
 from minidl_kernels.cpu.jit import Pointer, Static, kernel, share, team_for
@@ -39,11 +39,11 @@ _add = on_host(np.add)
 
 def matmul(a: Array, b: Array, bias: Array | None = None) -> Array:
     (rows, depth), columns = a.shape, b.shape[1]
-    if rows * depth * columns <= MIN_MULTIPLY_ADDS:
+    if max(rows, MAX_SKINNY_ROWS) * depth * columns <= MIN_MULTIPLY_ADDS or not rows:
         return _numpy_product(a, b, bias)
     if rows <= MAX_SKINNY_ROWS:
-        out = skinny(a, b)
-    elif columns <= MAX_SKINNY_ROWS and depth > 16:
+        return skinny(a, b, bias)
+    if columns <= MAX_SKINNY_ROWS and depth > 16:
         out = transposed(skinny(b.T, a.T))
     elif _is_transposed(b) and bias is None and rows * (depth + columns) < depth * columns:
         out = transposed(tiled(b.T, a.T))  # cheaper than transposing b
@@ -70,17 +70,18 @@ def tiled(a: Array, b: Array, bias: Array | None = None) -> Array:
     return out
 
 
-def skinny(a: Array, b: Array) -> Array:
+def skinny(a: Array, b: Array, bias: Array | None = None) -> Array:
     """For an `a` of few rows: read `b` once, in the order that it lies in memory."""
     a, (depth, columns), num_threads = contiguous(a), b.shape, team_for(b.size / 2)
     if _is_transposed(b):
         out = buffers.empty((len(a), columns), a.dtype)
         _skinny_dot(num_threads, Static(len(a)), a, b.T, out, depth, columns)
-        return out
+        return out if bias is None else _add(out, bias)
     splits = num_threads * -(-depth // (num_threads * 2048))  # short sums keep float32 accurate
     partials = buffers.empty((splits, len(a), columns), a.dtype)
-    _skinny_axpy(num_threads, a, contiguous(b), partials, len(a), depth, columns, splits)
-    return add_partials(partials)
+    addend = (a, False) if bias is None else (bias, True)
+    _skinny_axpy(num_threads, a, contiguous(b), *addend, partials, len(a), depth, columns, splits)
+    return add_partials(partials) if splits > 1 else partials[0]
 
 
 @kernel
@@ -89,6 +90,8 @@ def _skinny_axpy(
     num_threads: int,
     a: Pointer,
     b: Pointer,
+    bias: Pointer,
+    has_bias: int,
     partials: Pointer,
     rows: int,
     depth: int,
@@ -100,6 +103,8 @@ def _skinny_axpy(
     for split in range(first, last):
         out, (k_start, k_stop) = at(partials, split * rows * columns), share(split, splits, depth)
         fill_zeros(out, rows * columns)
+        for i in range(rows if has_bias and split == 0 else 0):
+            copy(bias, at(out, i * columns), columns)
         k = k_start
         while k < k_stop:
             source, unrolled = at(b, k * columns), k + 4 <= k_stop
