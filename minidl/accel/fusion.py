@@ -11,6 +11,7 @@ from typing import Any
 
 from minidl.accel import rules
 from minidl.accel.expressions import ELEMENTWISE
+from minidl.accel.rules import MIN_ELEMENTS
 from minidl.core.graph import Gradients, Node, Op
 from minidl.core.hooks import Run
 from minidl.core.tensor import Tensor, record
@@ -24,16 +25,14 @@ MAX_LINKS = 12  # behind one value. This bounds the formulas, and the arrays tha
 def fuse(run: Run, op: Op, inputs: Sequence[Any]) -> Tensor:
     """For the hook."""
     kind = type(op)
-    if kind in ELEMENTWISE and not watching.watchers:  # in a tiny graph, Python is all the cost
-        values = []
+    if kind in ELEMENTWISE:  # in a tiny graph, Python is all the cost
         for x in inputs:
-            if type(x) is not float:
-                x = x._value
-                if isinstance(x, Deferred) or x.size >= rules.MIN_ELEMENTS:
-                    break
-            values.append(x)
+            if type(x) is not float and (
+                isinstance(x := x._value, Deferred) or x.size >= MIN_ELEMENTS
+            ):
+                break
         else:
-            return record(op, inputs, op.forward(*values))
+            return run(op, inputs)
     if kind in rules.REPLACEMENTS:
         op = rules.REPLACEMENTS[kind](op, inputs)
     elif kind in rules.DEFERRED and (shape := rules.DEFERRED[kind](op, inputs)) is not None:
@@ -106,7 +105,7 @@ class Link(Op, Deferred):
         self.operands, self.fused = [], None
         del self.sources[len(self.needs_grad) :]
         node = self.node and self.node()
-        if node and node.op is self and value.size >= rules.MIN_ELEMENTS:
+        if node and node.op is self and value.size >= MIN_ELEMENTS:
             node.op = self.op  # or the graph would keep the value, needed or not
         return value
 

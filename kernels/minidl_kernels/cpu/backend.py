@@ -311,10 +311,11 @@ class CpuBackend(Im2colBackend):
     ) -> Array:
         formula, *operands = call
         shape = window.output_shape(x.shape, w.shape[3])
+        if math.prod(shape) < MIN_ELEMENTS // 4:  # not worth compiling for
+            return super().conv_then_map(x, w, bias, window, groups, *call)
         algorithm = self.algorithm("forward", x.shape, w.shape[3], window, groups, x.dtype)
-        # A small result is not worth compiling for.
-        fuses = math.prod(shape) >= MIN_ELEMENTS // 4 and not getattr(algorithm, "crops", False)
-        if not (epilogue := fuses and epilogue_for(formula, operands, shape, x.dtype)):
+        epilogue = epilogue_for(formula, operands, shape, x.dtype)
+        if not epilogue or getattr(algorithm, "crops", False):
             return super().conv_then_map(x, w, bias, window, groups, *call)
         arguments = x, w, _contiguous_or_none(bias), window, groups, False, None, epilogue
         return algorithm.conv_block(*arguments)[0]  # type: ignore[no-any-return]
