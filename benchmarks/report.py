@@ -11,7 +11,7 @@ from benchmarks.results import Record, figure, group, mean_and_worst, ratio
 START, END = "<!-- results: written by python -m benchmarks.report -->", "<!-- end of results -->"
 CHART = "docs/speed.png"
 FAILED = "**minidl failed**"
-HELD_OUT = 4711  # the seed that was not seen during tuning, and so gives the headline's means
+HELD_OUT = 1601  # the seed that was not seen during tuning, and so gives the headline's means
 
 TITLES = {
     "training": "Training step",
