@@ -36,11 +36,9 @@ def _pooled(op: MaxPool2d, inputs: Sequence[Any]) -> Shape | None:
 
 
 def _broadcast(op: Op, inputs: Sequence[Any]) -> Shape | None:
-    for x in inputs:
-        if type(x) is not float and (isinstance(x := x._value, Deferred) or x.size >= MIN_ELEMENTS):
-            shape = _broadcast_shapes(*[x._value.shape for x in inputs if type(x) is not float])
-            return shape if op.backend.fuses and 0 not in shape else None
-    return None
+    """`fuse` has already let small ones through."""
+    shape = _broadcast_shapes(*[x._value.shape for x in inputs if type(x) is not float])
+    return shape if op.backend.fuses and 0 not in shape else None
 
 
 _broadcast_shapes = lru_cache(maxsize=1024)(np.broadcast_shapes)
