@@ -157,6 +157,8 @@ def _choose_splits(
     pieces = num_threads * -(
         -max(rows, depth) * gemm.groups * columns // (num_threads * GROUP_PIECE)
     )
-    if gemm.groups > 1 and pieces > num_threads and (rows > depth or can_split_depth):
+    # Each piece of the depth has partial sums of its own, which must not outweigh it.
+    has_few_sums = can_split_depth and rows * gemm.groups * columns <= GROUP_PIECE
+    if gemm.groups > 1 and pieces > num_threads and (rows > depth or has_few_sums):
         return (pieces, 1, 1) if rows > depth else (1, 1, pieces)
     return best
